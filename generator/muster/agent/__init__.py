@@ -1,0 +1,1 @@
+"""Runs on the nodes: Python 3.9, the standard library and relative imports only."""

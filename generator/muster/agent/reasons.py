@@ -1,0 +1,84 @@
+"""The words that result.json uses for how a cell ended, and why."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+
+class Word(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Outcome(Word):
+    PASSED = "passed"
+    FAILED = "failed"
+    TIMED_OUT = "timed-out"
+    INFRASTRUCTURE = "infrastructure"
+    CANCELLED = "cancelled"
+
+
+class Reason(Word):
+    OK = "ok"
+
+    EXIT_CODE = "exit-code"
+    EARLY_EXIT = "early-exit"
+    TEST_FAILED = "test-failed"
+    NO_TESTS = "no-tests"
+    TESTS_DIFFER = "tests-differ"
+    SETUP = "setup"
+    VERSION_MISMATCH = "version-mismatch"
+    LAUNCHER = "launcher"
+    OUT_OF_MEMORY = "out-of-memory"
+    EXPECTATION = "expectation"
+    CONTROLLER = "controller"
+
+    TIMEOUT = "timeout"
+    SILENCE = "silence"
+
+    NODE_LOST = "node-lost"
+    EVICTED = "evicted"
+    NETWORK = "network"
+    IMAGE_PULL = "image-pull"
+    IMAGE_UNFIT = "image-unfit"
+    UNSCHEDULABLE = "unschedulable"
+    POD_REFUSED = "pod-refused"
+    POD_CONFIG = "pod-config"
+    START_TIMEOUT = "start-timeout"
+    NO_OPERATOR = "no-operator"
+    NO_CAPACITY = "no-capacity"
+    QUOTA = "quota"
+    PERMISSION = "permission"
+    PROVIDER = "provider"
+    UNREACHABLE = "unreachable"
+    NO_EVIDENCE = "no-evidence"
+
+    CANCELLED = "cancelled"
+
+    @property
+    def outcome(self) -> Outcome:
+        return _OUTCOMES.get(self, Outcome.INFRASTRUCTURE)
+
+    @property
+    def may_pass_on_retry(self) -> bool:
+        """Whether `infra-retries` applies: a wrong image or a missing right is just as wrong the next time."""
+        return self in (Reason.NODE_LOST, Reason.EVICTED, Reason.NETWORK, Reason.NO_EVIDENCE)
+
+
+_OUTCOMES = {
+    Reason.OK: Outcome.PASSED,
+    Reason.EXIT_CODE: Outcome.FAILED,
+    Reason.EARLY_EXIT: Outcome.FAILED,
+    Reason.TEST_FAILED: Outcome.FAILED,
+    Reason.NO_TESTS: Outcome.FAILED,
+    Reason.TESTS_DIFFER: Outcome.FAILED,
+    Reason.SETUP: Outcome.FAILED,
+    Reason.VERSION_MISMATCH: Outcome.FAILED,
+    Reason.LAUNCHER: Outcome.FAILED,
+    Reason.OUT_OF_MEMORY: Outcome.FAILED,
+    Reason.EXPECTATION: Outcome.FAILED,
+    Reason.CONTROLLER: Outcome.FAILED,
+    Reason.TIMEOUT: Outcome.TIMED_OUT,
+    Reason.SILENCE: Outcome.TIMED_OUT,
+    Reason.CANCELLED: Outcome.CANCELLED,
+}

@@ -1,0 +1,110 @@
+"""The one file that tells an agent what to do, and the layout of a node's folder."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+HUB_PORT = 29399
+MAX_LOG_BYTES = 1 << 30  # all logs of one node
+MAX_FILE_BYTES = 1 << 30  # all its other files
+MAX_FILES = 20_000
+
+
+class Layout:
+    """A node's folder. The payload unpacks to `runtime` and `checkout`; all that goes home is under `out`."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.spec = root / "spec.json"
+        self.runtime = root / "runtime"
+        self.agent = self.runtime / "muster_agent"
+        self.libraries = self.runtime / "lib"
+        self.checkout = root / "work"
+        self.scratch = root / "scratch"
+        self.out = root / "out"
+        self.sealed = root / "sealed"  # appears once nothing under `out` will change again
+        self.rank_environment = root / "environment.sh"  # what `job shell` sources
+
+    def command(self, python: str, verb: str) -> list[str]:
+        """`run` is the agent. `follow` reads {path: bytes already held} as a JSON line, then writes frames."""
+        return [python, "-I", "-S", str(self.agent), verb, str(self.root)]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One node's place in the job. Node 0 listens on `hub_port`, or on `hub_fd` if it inherits a socket."""
+
+    node: int = 0
+    address: str = "127.0.0.1"
+    hub_address: str = "127.0.0.1"
+    hub_port: int = 0
+    hub_fd: int | None = None
+
+
+@dataclass(frozen=True)
+class Role:
+    """What `nodes` consecutive nodes run: a shell script, an argument list, or pytest once for each argument list."""
+
+    nodes: int
+    script: str | None = None
+    argv: list[str] | None = None
+    pytest: list[list[str]] | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Spec:
+    token: str
+    roles: list[Role]
+    seat: Seat = Seat()
+    min_nodes: int = 1
+    max_nodes: int = 1
+    elastic: bool = False
+    restarts: int = 0
+    processes: int = 1
+    launcher: str = "none"
+    # Where commands run: the node's checkout, unless this names a folder ("." is the container's own).
+    workdir: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    setup: str | None = None
+    python: str | None = None
+    packages: list[str] = field(default_factory=list)
+    index_url: str | None = None
+    pre: bool = False
+    # On a user's own machine: install into a throwaway layer, and also measure the checkout at this path.
+    host_checkout: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    enforce_versions: bool = True
+    coverage: bool = False
+    coverage_source: list[str] = field(default_factory=list)
+    coverage_branch: bool | None = None
+    outputs: list[str] = field(default_factory=list)
+    # Copy the start of each log to the agent's stdout, for whoever reads the platform's own log.
+    echo: bool = False
+    start_timeout: float = 900
+    timeout: float = 1800
+    silence_timeout: float | None = None
+    test_timeout: float | None = None
+    grace: float = 15
+    # How long to stay after the end, so that files can be fetched. Creating the file `release` in the root ends it.
+    linger: float = 600
+
+    def role(self) -> Role:
+        first = 0
+        for role in self.roles:
+            first += role.nodes
+            if self.seat.node < first:
+                return role
+        return self.roles[-1]
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Spec:
+        fields: dict[str, Any] = json.loads(data)
+        return cls(**{**fields, "roles": [Role(**role) for role in fields["roles"]], "seat": Seat(**fields["seat"])})

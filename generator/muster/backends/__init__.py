@@ -1,0 +1,1 @@
+"""How a workload runs on nodes."""

@@ -1,0 +1,51 @@
+"""The `muster` command."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+import click
+
+from muster import __version__
+from muster.cli import commands
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.option(
+    "-C",
+    "directory",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Run as if started in DIR.",
+)
+@click.version_option(__version__, message="muster %(version)s")
+def muster(directory: Path | None) -> None:
+    """Run multi-node tests from GitHub Actions or a laptop, and leave nothing running."""
+    if directory:
+        os.chdir(directory)
+
+
+def main() -> None:
+    try:
+        muster(prog_name="muster")
+    except SystemExit:
+        raise
+    except BaseException as error:
+        from muster.cli.failure import explain
+
+        sys.exit(explain(error))

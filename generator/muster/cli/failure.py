@@ -1,0 +1,24 @@
+"""How an exception that reaches the top is shown."""
+
+from __future__ import annotations
+
+import traceback
+
+from muster import console
+from muster.errors import BadInput, Cancelled, MusterError
+
+
+def explain(error: BaseException) -> int:
+    """Prints what went wrong and returns the exit code."""
+    if isinstance(error, Cancelled | KeyboardInterrupt):
+        console.error("cancelled")
+        return Cancelled.exit_code
+    if isinstance(error, BadInput):
+        for problem in error.problems:
+            console.error(problem.message, problem.place)
+    elif isinstance(error, MusterError | OSError):
+        console.error(str(error))
+    else:
+        # Python's own exit code, 1, would blame the code under test.
+        console.error("this is a bug in muster:\n" + "".join(traceback.format_exception(error)))
+    return error.exit_code if isinstance(error, MusterError) else MusterError.exit_code

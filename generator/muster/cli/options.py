@@ -1,0 +1,70 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., None]
+
+
+def _pairs(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[tuple[str, str]]:
+    pairs = [value.partition("=") for value in values]
+    for name, equals, _ in pairs:
+        if not (name and equals):
+            raise click.BadParameter(f"{name!r} is not of the form {parameter.metavar}")
+    return [(name, value) for name, _, value in pairs]
+
+
+def _duration(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
+    from muster.config.durations import parse_duration
+
+    try:
+        return parse_duration(value) if value else None
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+
+
+_SELECTING = [
+    click.argument("suite", required=False),
+    click.option("--only", multiple=True, metavar="AXIS=VALUE", callback=_pairs, help="Only cells with this value."),
+    click.option("--cell", metavar="ID", help="Only this cell."),
+    click.option("--lane", metavar="ID", help="Only this lane."),
+    click.option("--input", "inputs", multiple=True, metavar="NAME=VALUE", callback=_pairs, help="A suite's input."),
+    click.option("--local", is_flag=True, help="Rehearse on this machine, whatever the node type."),
+    click.option("--keep", metavar="DURATION", callback=_duration, help="Hold a failed job's nodes, as in 30m."),
+]
+
+
+def selecting(command: Command) -> Command:
+    """Adds SUITE and the options that narrow it. The command receives `selection` and `inputs`."""
+
+    @functools.wraps(command)
+    def with_selection(*, only: list[tuple[str, str]], inputs: list[tuple[str, str]], **given: Any) -> None:
+        from muster.plan.model import Selection
+
+        chosen = {name: given.pop(name) or None for name in ("suite", "cell", "lane")}
+        selection = Selection(only=tuple(only), local=given.pop("local"), keep=given.pop("keep"), **chosen)
+        command(selection=selection, inputs=dict(inputs), **given)
+
+    return functools.reduce(lambda inner, option: option(inner), reversed(_SELECTING), with_selection)
+
+
+out = click.option(
+    "--out",
+    metavar="DIR",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="The results folder.  [default: muster-results in the repository's root]",
+)
+
+state = click.option(
+    "--state",
+    metavar="DIR",
+    envvar="MUSTER_STATE",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="The private folder that the steps share (MUSTER_STATE).  [default: in the temporary folder]",
+)

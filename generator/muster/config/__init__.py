@@ -1,0 +1,1 @@
+"""muster.yml, read and validated into a typed model."""

@@ -1,0 +1,112 @@
+"""muster.yml as typed values. Durations are seconds; paths are POSIX and relative to the repository's root."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from muster.errors import Place
+
+# An axis's value is its source text, or an object of such values.
+AxisValue = str | Mapping[str, Any]
+Combination = Mapping[str, AxisValue]
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """`options` holds the keys that the provider declares, spelt as in the file."""
+
+    name: str
+    provider: str
+    namespace: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    place: Place | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class NodeType:
+    """With no `machines`, nodes that are already there. `options` holds the keys that the provider declares."""
+
+    name: str
+    cluster: str
+    machines: tuple[str, ...] = ()
+    gpus: int = 0
+    gpu_resource: str = "nvidia.com/gpu"
+    spot: Literal["never", "prefer", "always"] = "never"
+    selector: Mapping[str, str] = field(default_factory=dict)
+    tolerations: tuple[Mapping[str, Any], ...] = ()
+    price_per_hour: float | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    place: Place | None = field(default=None, compare=False)
+
+
+LOCAL_CLUSTER = ClusterConfig("local", "local")
+LOCAL_NODE_TYPE = NodeType("local", "local")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    axes: Mapping[str, tuple[AxisValue, ...]] = field(default_factory=dict)
+    include: tuple[Combination, ...] = ()
+    exclude: tuple[Combination, ...] = ()
+
+
+@dataclass(frozen=True)
+class Triggers:
+    """None: off. A mapping holds GitHub's own filters (branches, tags, ...), each as a list."""
+
+    push: Mapping[str, tuple[str, ...]] | None = None
+    pull_request: Mapping[str, tuple[str, ...]] | None = None
+    label: str | None = None
+    merge_group: bool = False
+    workflow_call: bool = False
+    # Cron lines, or the words hourly, nightly and weekly.
+    schedules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Input:
+    default: str = ""
+    description: str = ""
+    options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Codecov:
+    flags: tuple[str, ...] = ()
+    token_secret: str = "CODECOV_TOKEN"
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    matrix: Matrix = field(default_factory=Matrix)
+    triggers: Triggers = field(default_factory=Triggers)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Mapping[str, Input] = field(default_factory=dict)
+    max_parallel: int | None = None
+    reuse: bool = False
+    budget: float | None = None
+    codecov: Codecov | None = None
+    runs_on: str | tuple[str, ...] | Mapping[str, Any] = "ubuntu-24.04"
+    environment: str | None = None
+    cleanup_environment: str | None = None
+    steps_before: tuple[Mapping[str, Any], ...] = ()
+    steps_after: tuple[Mapping[str, Any], ...] = ()
+    place: Place | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Config:
+    """Placeholders are still in place here; a Cell holds its cluster and node type with theirs replaced."""
+
+    root: Path
+    file: str
+    clusters: Mapping[str, ClusterConfig]
+    node_types: Mapping[str, NodeType]
+    suites: Mapping[str, Suite]
+    action: str | None = None
+    currency: str = "USD"
+    kinds: tuple[Mapping[str, Any], ...] = ()

@@ -1,0 +1,59 @@
+"""Which repository, commit and run this process belongs to."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from muster.ownership import digest
+
+NO_COMMIT = "0" * 40
+
+
+@dataclass(frozen=True)
+class RunContext:
+    repo: str
+    run: str
+    attempt: str
+    sha: str
+    inputs: Mapping[str, str] = field(default_factory=dict)
+
+
+def on_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def known_run() -> str | None:
+    """The run's id where something outside muster gives it one."""
+    return os.environ.get("MUSTER_RUN") or os.environ.get("GITHUB_RUN_ID")
+
+
+def repository_id(root: Path) -> str:
+    if numeric := os.environ.get("GITHUB_REPOSITORY_ID"):
+        return numeric
+    # A token in the remote's address changes from one checkout to the next.
+    remote = re.sub(r"//[^/@]*@", "//", _git(root, "config", "--get", "remote.origin.url"))
+    return "r" + digest(remote.removesuffix(".git") or str(root.resolve()), 16)
+
+
+def detect(root: Path, inputs: Mapping[str, str] | None = None) -> RunContext:
+    return RunContext(
+        repo=repository_id(root),
+        run=known_run() or "r" + secrets.token_hex(5),
+        attempt=os.environ.get("GITHUB_RUN_ATTEMPT") or "1",
+        sha=_git(root, "rev-parse", "--verify", "HEAD") or os.environ.get("GITHUB_SHA") or NO_COMMIT,
+        inputs=dict(inputs or {}),
+    )
+
+
+def _git(root: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        return ""
+    return done.stdout.strip() if done.returncode == 0 else ""

@@ -1,0 +1,1 @@
+"""A job file of any kind, read into a Job."""

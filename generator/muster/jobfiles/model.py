@@ -1,0 +1,111 @@
+"""What a cell runs (its workload) and under which rules (its settings). Durations are seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from muster.agent.spec import Role
+from muster.jobfiles.manifests import Manifests
+
+Launcher = Literal["torchrun", "plain", "none"]
+
+
+@dataclass(frozen=True)
+class Nodes:
+    min: int = 1
+    max: int = 1
+    elastic: bool = False
+
+
+@dataclass(frozen=True)
+class AgentJob:
+    """Run by muster's agent on every node. The roles' nodes add up to the job's most nodes."""
+
+    roles: tuple[Role, ...]
+    image: str | None = None
+    launcher: Launcher = "torchrun"
+    # Per node. None: the node's GPUs, else 1.
+    processes: int | None = None
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class RunnerScript:
+    """Run once, on the runner, with access to the cluster and the pool."""
+
+    command: str
+
+
+Workload = AgentJob | Manifests | RunnerScript
+
+
+@dataclass(frozen=True)
+class Repository:
+    """Another repository, placed at `path` in the nodes' checkout."""
+
+    url: str
+    path: str
+    ref: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkout:
+    git: bool = False
+    submodules: bool = False
+    lfs: bool = False
+    include: tuple[str, ...] = ()
+    repos: tuple[Repository, ...] = ()
+
+
+@dataclass(frozen=True)
+class Coverage:
+    source: tuple[str, ...] = ()
+    # None: as the project's coverage settings say, and on where it has none.
+    branch: bool | None = None
+    fail_under: float | None = None
+    after_marker: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    # None: no checkout is shipped. Only another system's job file can be without one.
+    checkout: Checkout | None = Checkout()
+    coverage: Coverage | None = Coverage()
+    env: Mapping[str, str] = field(default_factory=dict)
+    # {variable in the job: name of the secret, which is also the variable in the caller's environment}
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    setup: str | None = None
+    python: str | None = None
+    packages: tuple[str, ...] = ()
+    index_url: str | None = None
+    pre: bool = False
+    outputs: tuple[str, ...] = ()
+    expect: Mapping[str, Any] = field(default_factory=dict)
+    allow_no_tests: bool = False
+    # Merged over the pod's template.
+    pod: Mapping[str, Any] = field(default_factory=dict)
+    start_timeout: float = 900
+    timeout: float = 1800
+    silence_timeout: float | None = None
+    test_timeout: float | None = None
+    grace: float = 15
+    infra_retries: int = 1
+    test_retries: int = 0
+    keep: float = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """`file` is None for a job that a suite's `defaults` describe in full."""
+
+    file: str | None
+    workload: Workload
+    nodes: Nodes = Nodes()
+    settings: Settings = field(default_factory=Settings)
+    # For Manifests: what `--local` runs instead, if the kind can be rehearsed.
+    rehearsal: AgentJob | None = None
+    # Told to the user at launch; `rehearsal_notes` only under `--local`.
+    notes: tuple[str, ...] = ()
+    rehearsal_notes: tuple[str, ...] = ()

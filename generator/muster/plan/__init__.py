@@ -1,0 +1,1 @@
+"""Suites become cells, and cells lanes, with their deadlines and cost."""

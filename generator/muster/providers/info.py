@@ -1,0 +1,37 @@
+"""What the schema and the workflow generator need to know of a provider, without importing its SDK."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from muster.config.model import ClusterConfig
+    from muster.providers.protocol import Provider
+
+
+@dataclass(frozen=True)
+class Login:
+    """What a workflow's step must be given to reach a cluster."""
+
+    # {environment variable: name of the repository secret}
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    oidc: bool = False
+
+
+@dataclass(frozen=True)
+class ProviderInfo:
+    """The keys are JSON Schema properties, each with a description. `open` does the heavy imports."""
+
+    description: str
+    open: Callable[[ClusterConfig], Provider]
+    login: Callable[[ClusterConfig], Login] = lambda cluster: Login()
+    cluster_keys: Mapping[str, Any] = field(default_factory=dict)
+    required_keys: tuple[str, ...] = ()
+    node_type_keys: Mapping[str, Any] = field(default_factory=dict)
+    makes_pools: bool = False
+    needs_image: bool = True
+    # Whether its jobs outlive the runner, so that workflows need a cleanup job and a sweeper.
+    remote: bool = True
+    extra: str | None = None

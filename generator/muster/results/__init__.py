@@ -1,0 +1,1 @@
+"""From a job's events and files to its verdict, coverage, JUnit and summary."""

@@ -1,0 +1,1 @@
+"""The five steps, sweep, retry and fallback, written once against the protocols."""

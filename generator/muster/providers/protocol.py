@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from muster.agent.reasons import Reason
 from muster.backends.protocol import Backend, Launch, Placement
 from muster.config.model import NodeType
+from muster.errors import InfrastructureError
 from muster.jobfiles.model import Nodes, Workload
 from muster.ownership import Owner, Tags
 
@@ -82,6 +83,14 @@ class Node:
     ready: bool
 
 
+class ClusterGone(InfrastructureError):
+    """A cluster that is made for each run does not exist, so there is nothing in it to clean up."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.PROVIDER, message)
+
+
+@runtime_checkable
 class Inventory(Protocol):
     def find(self, tags: Tags) -> list[Owned]:
         """All that carries these tags, from every page of a listing, until it is really gone."""
@@ -115,8 +124,13 @@ class Access(Inventory, Protocol):
 
 
 class Cluster(Protocol):
-    def ensure(self, owner: Owner) -> None:
-        """Brings about what the lane needs and muster may make, such as the namespace. Safe to repeat."""
+    """One that is made for each run is also an Inventory, of the clusters and whatever else `ensure` has made."""
+
+    def ensure(self, owner: Owner) -> Pending | None:
+        """Brings about what the lane needs and muster may make: the namespace, or the whole cluster.
+
+        Returns Pending until that is done. Safe to repeat, also from many lanes at once.
+        """
 
     def connect(self) -> Access: ...
 

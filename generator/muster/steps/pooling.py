@@ -39,6 +39,7 @@ class Pool:
 
     def __init__(self, pools: Pools, shape: Shape, owner: Owner, folder: Path) -> None:
         self._pools, self._shape, self._owner = pools, shape, owner
+        self._state: Pending | Ready = Pending()
         self._file = folder / "pool.json"
         self._progress = _Progress(
             **json.loads(self._file.read_text()) if self._file.exists() else {"now": time.time()}
@@ -151,7 +152,7 @@ class Pool:
     def _move(self) -> None:
         progress = self._progress
         self._requests = self._pools.requests(self._shape, self._owner, progress.now, progress.generation)
-        self._state: Pending | Ready = Pending()
+        self._state = Pending()
         self._since, self._next_poll = time.monotonic(), 0.0
 
     def _save(self) -> None:

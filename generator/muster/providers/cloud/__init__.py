@@ -1,0 +1,1 @@
+"""What the providers that make pools in a public cloud share."""

@@ -1,0 +1,69 @@
+"""Keys of muster.yml that mean the same on every cloud, as JSON Schema."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+Schema = dict[str, Any]
+
+
+def text(description: str, **more: Any) -> Schema:
+    return {"type": "string", "minLength": 1, "description": description, **more}
+
+
+def texts(description: str) -> Schema:
+    return {"type": "array", "items": {"type": "string", "minLength": 1}, "minItems": 1, "description": description}
+
+
+def section(description: str, keys: Mapping[str, Any], *required: str) -> Schema:
+    schema = {"type": "object", "description": description, "properties": dict(keys), "additionalProperties": False}
+    return schema | ({"required": list(required)} if required else {})
+
+
+def overlay(description: str) -> Schema:
+    return {"type": "object", "description": description}
+
+
+def credentials(variables: Mapping[str, str]) -> Schema:
+    """`variables` is {environment variable: what it holds}."""
+    keys = {
+        name: text(f"The name of the secret that holds {what}.", pattern="^[A-Za-z_][A-Za-z0-9_]*$")
+        for name, what in variables.items()
+    }
+    return section("Log in with keys from the repository's secrets, instead of OIDC.", keys)
+
+
+def ephemeral(keys: Mapping[str, Any], *required: str) -> Schema:
+    system_nodes = {
+        "machine": text("Their machine type. By default a general-purpose one with 4 vCPUs."),
+        "count": {"type": "integer", "minimum": 1, "description": "How many; 2 by default."},
+    }
+    shared = {
+        "version": text("The Kubernetes version. By default the cloud's own default."),
+        "system-nodes": section("Untainted nodes for DNS, operators and jobs without a pool.", system_nodes),
+        "request": overlay("Merged over the request that creates the cluster, in the cloud API's own spelling."),
+    }
+    return section(
+        "Make a cluster for each run, instead of using the one called `name`.", shared | dict(keys), *required
+    )
+
+
+NAME = text("The cluster's name in the cloud. Needed unless it is `ephemeral`.")
+
+NODE_TYPE_KEYS = {
+    "disk": {"type": "integer", "minimum": 20, "description": "Each node's disk in GiB; 200 with GPUs, else 100."},
+    "zones": texts("Zones to try in turn. A pool's nodes are always in one zone."),
+    "request": overlay("Merged over the request that creates the pool, in the cloud API's own spelling."),
+}
+
+DEVICE_PLUGIN = {
+    "device-plugin": section(
+        "The NVIDIA device plugin that muster runs on a pool that has none.",
+        {
+            "install": {"type": "boolean", "description": "false: wait for the cluster's own plugin."},
+            "image": text("Its image, for a mirror or another version."),
+            "namespace": text("Where it runs; by default with the jobs. Host paths must be allowed there."),
+        },
+    )
+}

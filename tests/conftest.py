@@ -1,0 +1,109 @@
+"""The fixtures that all areas share, and the rules for which tests run."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import sandbox
+from tests.support.cluster import Cluster
+from tests.support.lab import PROGRAMS, Lab
+from tests.support.repo import Repo
+from tests.support.tools import CORPUS, installed
+
+OTHER_CLUSTER = os.environ.get("MUSTER_TEST_KUBECONFIG")
+REAL_ACCOUNT = os.environ.get("MUSTER_TEST_REAL_ACCOUNT")
+
+_CI_VARIABLES = ("GITHUB_", "RUNNER_", "ACTIONS_", "MUSTER_", "GIT_", "NO_COLOR", "FORCE_COLOR")
+_CREDENTIALS = ("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "KUBECONFIG", "KUBERNETES_")
+_FIXED = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    **{f"GIT_{who}_NAME": "Test" for who in ("AUTHOR", "COMMITTER")},
+    **{f"GIT_{who}_EMAIL": "test@example.com" for who in ("AUTHOR", "COMMITTER")},
+}
+# For where there is no sandbox: the SDKs find no login, and ask no metadata service for one.
+_NO_LOGINS = {
+    "KUBECONFIG": os.devnull,
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    if not (OTHER_CLUSTER or REAL_ACCOUNT or hasattr(config, "workerinput")):
+        sandbox.enter()
+
+
+def pytest_configure(config):
+    unwanted = _CI_VARIABLES if REAL_ACCOUNT else _CI_VARIABLES + _CREDENTIALS
+    for name in list(os.environ):
+        if name.startswith(unwanted) and not name.startswith("MUSTER_TEST_"):
+            del os.environ[name]
+    os.environ.update(_FIXED if REAL_ACCOUNT else _FIXED | _NO_LOGINS)
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    absent = {name for name, given in {"corpus": CORPUS.is_dir(), "real_account": REAL_ACCOUNT}.items() if not given}
+    for item in items:
+        if {"lab", "cluster"} & set(item.fixturenames):
+            item.add_marker("cluster")
+    deselected = [item for item in items if absent & {marker.name for marker in item.iter_markers()}]
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = [item for item in items if item not in deselected]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip((yield))
+
+
+def _forbid_skip(report):
+    if report.skipped and os.environ.get("MUSTER_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"MUSTER_TEST_NO_SKIPS forbids this skip: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def repo(tmp_path):
+    """An empty git repository. With `cluster`, its commands have that cluster's KUBECONFIG."""
+    made = Repo(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory, worker_id):
+    """The lab itself, for tests that add or kill nodes. All workers share it."""
+    if not sandbox.inside():
+        pytest.skip("the lab needs root on Linux, and neither MUSTER_TEST_KUBECONFIG nor MUSTER_TEST_REAL_ACCOUNT set")
+    installed(PROGRAMS / "installed")
+    base = tmp_path_factory.getbasetemp()
+    return Lab((base if worker_id == "master" else base.parent) / "lab").start()
+
+
+@pytest.fixture
+def cluster(request, tmp_path):
+    """A fresh namespace, on the lab or on the cluster of MUSTER_TEST_KUBECONFIG."""
+    if OTHER_CLUSTER and "lab" not in request.fixturenames:
+        made = Cluster(Path(shutil.copy(OTHER_CLUSTER, tmp_path / "kubeconfig")), None)
+    else:
+        lab = request.getfixturevalue("lab")
+        made = Cluster(lab.kubeconfig, lab)
+    if "repo" in request.fixturenames:
+        request.getfixturevalue("repo").env |= made.env
+    yield made
+    made.close()

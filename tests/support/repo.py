@@ -1,0 +1,167 @@
+"""A throwaway git repository, and the real `muster` command run in it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import yaml
+
+from tests.support.tools import REPOSITORY
+from tests.support.waiting import DEADLINE, wait_for
+
+MUSTER = Path(sys.executable).with_name("muster")
+EXAMPLES = REPOSITORY / "examples"
+
+
+class Process:
+    """A command in a session of its own. Its output goes to files, so what it leaves running blocks nothing."""
+
+    def __init__(self, command, cwd, env, folder):
+        self.command = [str(each) for each in command]
+        folder.mkdir(parents=True)
+        self._out, self._err = folder / "stdout", folder / "stderr"
+        with open(self._out, "wb") as out, open(self._err, "wb") as err:
+            self.popen = subprocess.Popen(
+                self.command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
+            )
+
+    @property
+    def code(self):
+        """The exit code, or None while it runs."""
+        return self.popen.poll()
+
+    @property
+    def stdout(self):
+        return self._out.read_bytes().decode(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._err.read_bytes().decode(errors="replace")
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    def __str__(self):
+        return f"{' '.join(self.command)} (exit {self.code})\n{self.stdout[-6000:]}\n--- stderr\n{self.stderr[-6000:]}"
+
+    def wait_for_line(self, pattern, count=1, seconds=DEADLINE):
+        """Waits until the regular expression matches `count` times in stdout and stderr; returns the last match."""
+
+        def found():
+            ended = self.code is not None
+            matches = list(re.finditer(pattern, self.output, re.MULTILINE))
+            assert len(matches) >= count or not ended, f"ended without printing {pattern!r}: {self}"
+            return matches[count - 1] if len(matches) >= count else None
+
+        return wait_for(found, lambda: f"{pattern!r} from {self}", seconds)
+
+    def signal(self, number=signal.SIGINT):
+        """Signals the command alone, as GitHub's runner does."""
+        self.popen.send_signal(number)
+        return self
+
+    def wait(self, code=0, seconds=2 * DEADLINE):
+        """Waits for the end, and checks the exit code unless that is None."""
+        try:
+            self.popen.wait(seconds)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"still running after {seconds} s: {self}") from None
+        assert code is None or self.code == code, f"expected exit {code}: {self}"
+        return self
+
+    def stop(self):
+        """Gives it the chance to clean up first."""
+        if self.code is None:
+            try:
+                self.signal(signal.SIGTERM).popen.wait(20)
+            except subprocess.TimeoutExpired:
+                os.killpg(self.popen.pid, signal.SIGKILL)
+                self.popen.wait()
+
+
+class Repo:
+    """`env` is added to each command's environment, where None removes a variable. `temp` is their TMPDIR."""
+
+    def __init__(self, folder, name="repo"):
+        self.root, self.temp, self._outputs = folder / name, folder / "temp", folder / "commands"
+        self.root.mkdir(parents=True)
+        self.temp.mkdir(exist_ok=True)
+        self.env = {"TMPDIR": str(self.temp)}
+        self._processes = []
+        self.git("init", "-q", "-b", "main")
+
+    def write(self, files):
+        """Takes {path: content} and commits. Text is dedented, a dict or list becomes YAML, a #! file is executable."""
+        for name, content in files.items():
+            if isinstance(content, str):
+                content = textwrap.dedent(content).removeprefix("\n").encode()
+            elif not isinstance(content, bytes):
+                content = yaml.safe_dump(content, sort_keys=False).encode()
+            path = self.root / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            path.chmod(0o755 if content.startswith(b"#!") else 0o644)
+        return self.commit(*files)
+
+    def copy_example(self, name):
+        ignored = shutil.ignore_patterns("muster-results", "__pycache__")
+        shutil.copytree(EXAMPLES / name, self.root, dirs_exist_ok=True, ignore=ignored)
+        return self.commit()
+
+    def commit(self, *paths):
+        """Commits these paths, or everything, but for what git ignores."""
+        self.git("add", "--all", "--", *paths, check=False)
+        self.git("commit", "-q", "--allow-empty", "-m", "Change")
+        return self
+
+    def git(self, *arguments, check=True):
+        done = subprocess.run(["git", *arguments], cwd=self.root, capture_output=True, text=True)
+        assert done.returncode == 0 or not check, done.stderr
+        return done.stdout.strip()
+
+    def read(self, path):
+        return (self.root / path).read_text(encoding="utf-8")
+
+    def spawn(self, *command, env=None, cwd="."):
+        """Starts any program here. It is stopped when the test ends."""
+        merged = {
+            name: str(value) for name, value in {**os.environ, **self.env, **(env or {})}.items() if value is not None
+        }
+        process = Process(command, self.root / cwd, merged, self._outputs / f"{self.root.name}-{len(self._processes)}")
+        self._processes.append(process)
+        return process
+
+    def start(self, *arguments, **options):
+        return self.spawn(MUSTER, *arguments, **options)
+
+    def muster(self, *arguments, code=0, **options):
+        """Runs muster to its end. It must exit with `code` (None: any), and must not have crashed."""
+        process = self.start(*arguments, **options).wait(code)
+        assert "this is a bug in muster" not in process.stderr, str(process)
+        return process
+
+    def results(self, out="muster-results"):
+        """{cell id: its result.json}"""
+        files = sorted((self.root / out).glob("*/result.json"))
+        return {path.parent.name: json.loads(path.read_bytes()) for path in files}
+
+    def cell_folder(self, out="muster-results"):
+        """The results folder of the only cell."""
+        cells = list(self.results(out))
+        assert len(cells) == 1, f"expected one cell, found {cells}"
+        return self.root / out / cells[0]
+
+    def result(self, out="muster-results"):
+        """The only cell's result.json."""
+        return json.loads((self.cell_folder(out) / "result.json").read_bytes())
+
+    def close(self):
+        for process in self._processes:
+            process.stop()

@@ -1,0 +1,26 @@
+"""Where the programs that the tests drive are kept. scripts/install_tools.py puts them there."""
+
+import os
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+TOOLS = Path(os.environ.get("MUSTER_TEST_TOOLS") or _CACHE / "muster-test-tools")
+CORPUS = Path(os.environ.get("MUSTER_TEST_CORPUS") or REPOSITORY.parent / "shared" / "corpus")
+WHEELHOUSE = TOOLS / "wheelhouse"
+# Makes pip and uv install from the wheelhouse alone, under act and in the lab's pods too.
+OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(WHEELHOUSE), "UV_OFFLINE": "1", "UV_FIND_LINKS": str(WHEELHOUSE)}
+OTHER_PYTHONS = ("3.9", "3.10", "3.13")
+
+
+def tool(name):
+    """The path of a program such as act, kubectl or python3.9. The test is skipped without it."""
+    return installed(TOOLS / "bin" / name)
+
+
+def installed(path):
+    import pytest
+
+    if not path.exists():
+        pytest.skip(f"{path} is missing: run scripts/install_tools.py")
+    return path

@@ -1,88 +1,118 @@
-#!/usr/bin/env python3
 """Installs the programs that the tests drive into one cache folder (MUSTER_TEST_TOOLS), and nothing outside it.
 
-usage: install_tools.py [GROUP...]
-
-A group that is up to date costs nothing. One that cannot be installed here is named, and its tests are skipped.
+scripts/test runs this. What is up to date costs nothing. What cannot be installed here is named, and its tests skip.
 """
 
+import asyncio
 import fcntl
-import json
+import hashlib
+import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.tools import OTHER_PYTHONS, TOOLS
+from tests.support.tools import OTHER_PYTHONS, REPOSITORY, TOOLS, WHEELHOUSE
 
 
 @dataclass(frozen=True)
 class Group:
-    """`programs` are paths inside the group's folder, which get a link in TOOLS/bin."""
+    """Packages that share a folder. `programs` get a link in TOOLS/bin."""
 
-    conda: tuple[str, ...] = ()
-    debian: tuple[str, ...] = ()
-    programs: tuple[str, ...] = ()
-
-
-def in_bin(*names):
-    return tuple(f"env/bin/{name}" for name in names)
+    conda: str
+    programs: str
+    debian: str = ""
+    npm: str = ""
 
 
 GROUPS = {
     "kubernetes": Group(
-        conda=(
-            *("kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34"),
-            *("etcd", "coredns", "cni-plugins", "crun", "jq"),
-        ),
-        debian=("containerd", "busybox-static"),
-        programs=in_bin("kubectl"),
+        conda="kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd coredns cni-plugins crun jq",
+        debian="containerd busybox-static",
+        programs="kubectl",
     ),
-    "workflows": Group(
-        conda=("act=0.2.87", "actionlint=1.7.12", "shellcheck=0.11"), programs=in_bin("act", "actionlint", "shellcheck")
-    ),
-    "images": Group(
-        conda=("buildah=1.43",),
-        debian=("docker-registry", "netavark"),
-        programs=(*in_bin("buildah"), "deb/usr/bin/docker-registry"),
-    ),
-    **{f"python{each}": Group(conda=(f"python={each}",), programs=in_bin(f"python{each}")) for each in OTHER_PYTHONS},
+    "workflows": Group(conda="act=0.2.87 actionlint=1.7.12 shellcheck=0.11", programs="act actionlint shellcheck"),
+    "parser": Group(conda="nodejs=22", npm="@actions/workflow-parser@0.3.61 esbuild@0.25", programs="node"),
+    "images": Group(conda="buildah=1.43", debian="docker-registry netavark", programs="buildah docker-registry"),
+    **{f"python{each}": Group(conda=f"python={each} pip", programs=f"python{each}") for each in OTHER_PYTHONS},
 }
 
 
-def run(*command, cwd=None):
-    subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+def run(*command, **options):
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))}\n{done.stdout[-2000:]}")
 
 
-def install(name):
-    group, folder = GROUPS[name], TOOLS / name
-    folder.mkdir(parents=True, exist_ok=True)
-    stamp, wanted = folder / "installed", json.dumps(vars(group))
-    with open(TOOLS / f"{name}.lock", "w") as lock:
+def install_conda(specs, prefix):
+    import rattler
+
+    async def install():
+        records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+        await rattler.install(records, target_prefix=prefix, show_progress=False)
+
+    asyncio.run(install())
+
+
+def install_group(group, folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+    if group.debian:
+        run("apt-get", "download", "-qq", *group.debian.split(), cwd=folder)
+        for package in folder.glob("*.deb"):
+            run("dpkg", "-x", package, folder / "deb")
+            package.unlink()
+    install_conda(group.conda.split(), folder / "env")
+    path = f"{folder}/env/bin:{folder}/deb/usr/bin"
+    if group.npm:
+        env = os.environ | {"PATH": f"{path}:{os.environ['PATH']}"}
+        run("npm", "install", "--prefix", folder, "--no-audit", "--no-fund", *group.npm.split(), env=env)
+    for program in group.programs.split():
+        (TOOLS / "bin" / program).unlink(missing_ok=True)
+        (TOOLS / "bin" / program).symlink_to(shutil.which(program, path=path))
+
+
+def fill_wheelhouse(python, locks):
+    download = [python, "-m", "pip", "download", "--quiet", "--dest", WHEELHOUSE]
+    for lock in locks:
+        run(*download, "--no-deps", "--requirement", lock)
+    run(*download, "--constraint", REPOSITORY / "locks/dev.txt", "hatchling", "pytest")
+
+
+def once(stamp, action, *arguments):
+    """Runs the action unless the stamp says that it has run with these arguments. Returns whether all is well."""
+    if stamp.exists() and stamp.read_text() == repr(arguments):
+        return True
+    print(f"installing {stamp.parent.name} into {TOOLS}", flush=True)
+    stamp.parent.mkdir(exist_ok=True)
+    try:
+        action(*arguments)
+    except Exception as error:
+        print(f"cannot install {stamp.parent.name}: {error}", file=sys.stderr)
+        return False
+    stamp.write_text(repr(arguments))
+    return True
+
+
+def main():
+    (TOOLS / "bin").mkdir(parents=True, exist_ok=True)
+    with open(TOOLS / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if stamp.exists() and stamp.read_text() == wanted:
-            return
-        print(f"installing {name}", flush=True)
-        shutil.rmtree(folder)
-        (folder / "deb").mkdir(parents=True)
-        run("micromamba", "create", "-y", "-q", "-p", folder / "env", "-c", "conda-forge", *group.conda)
-        if group.debian:
-            run("apt-get", "download", "-qq", *group.debian, cwd=folder)
-            for package in folder.glob("*.deb"):
-                run("dpkg", "-x", package, folder / "deb")
-                package.unlink()
-        (TOOLS / "bin").mkdir(exist_ok=True)
-        for program in group.programs:
-            link = TOOLS / "bin" / Path(program).name
-            link.unlink(missing_ok=True)
-            link.symlink_to(folder / program)
-        stamp.write_text(wanted)
+        done = [once(TOOLS / name / "installed", install_group, group, TOOLS / name) for name, group in GROUPS.items()]
+
+        locks = sorted((REPOSITORY / "locks").glob("*.txt"))
+        state = hashlib.sha256(b"".join(each.read_bytes() for each in locks)).hexdigest()[:12]
+        own = "{}.{}".format(*sys.version_info)
+        base = [each for each in locks if each.stem in ("base", "uv")]
+        pythons = {each: (TOOLS / "bin" / f"python{each}", base) for each in OTHER_PYTHONS if each != "3.9"}
+        pythons[own] = (sys.executable, [each for each in locks if each.stem != "dev"])
+        for version, wanted in pythons.items():
+            done.append(once(WHEELHOUSE / f".{version}-{state}", lambda wanted=wanted: fill_wheelhouse(*wanted)))
+    return 0 if all(done) else 1
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor(1) as pool:
-        list(pool.map(install, sys.argv[1:] or GROUPS))
+    sys.exit(main())

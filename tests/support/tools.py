@@ -7,6 +7,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 TOOLS = Path(os.environ.get("MUSTER_TEST_TOOLS") or _CACHE / "muster-test-tools")
 CORPUS = Path(os.environ.get("MUSTER_TEST_CORPUS") or REPOSITORY.parent / "shared" / "corpus")
+NODE_MODULES = TOOLS / "parser" / "node_modules"
 WHEELHOUSE = TOOLS / "wheelhouse"
 # Makes pip and uv install from the wheelhouse alone, under act and in the lab's pods too.
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(WHEELHOUSE), "UV_OFFLINE": "1", "UV_FIND_LINKS": str(WHEELHOUSE)}

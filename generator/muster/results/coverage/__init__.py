@@ -1,0 +1,1 @@
+"""The nodes' coverage data, mapped to the checkout and reported."""

@@ -1,0 +1,88 @@
+"""Which file of the checkout a path on a node stands for."""
+
+from __future__ import annotations
+
+import functools
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from coverage.files import PathAliases
+
+_INSTALLED = re.compile(r"(?:^|.*/)(?:site|dist)-packages/(?:[^/]+\.egg/)?(.+)")
+_NOT_SOURCE = {"build", "dist", "node_modules", "site-packages", "__pycache__"}
+
+
+class SourceTree:
+    """The checkout on this machine. `aliases` is the project's own `[paths]` setting."""
+
+    def __init__(self, root: Path, results: Path, aliases: Mapping[str, Sequence[str]]) -> None:
+        self._root = root.resolve()
+        self._results = results.resolve()
+        self._aliases = PathAliases(relative=True)
+        for canonical, *patterns in filter(None, aliases.values()):
+            for pattern in patterns:
+                self._aliases.add(pattern, canonical)
+
+    def find(self, recorded: str, checkouts: Sequence[str]) -> str | None:
+        """The file's path from the root. `checkouts` are where nodes had the checkout; empty if that is unknown."""
+        return next(filter(self._is_source, self._guesses(posixpath.normpath(recorded), checkouts)), None)
+
+    def _guesses(self, path: str, checkouts: Sequence[str]) -> Iterator[str]:
+        folders = sorted((each.rstrip("/") + "/" for each in [*checkouts, str(self._root)]), key=len, reverse=True)
+        inside = next((path.removeprefix(each) for each in folders if path.startswith(each)), path)
+        for spelling in dict.fromkeys([path, inside]):
+            if (aliased := self._aliases.map(spelling, exists=lambda _: True)) != spelling:
+                yield posixpath.normpath(aliased).removeprefix(f"{self._root}/")
+        if installed := _INSTALLED.fullmatch(inside):
+            yield from self._providers(installed[1])
+        elif not inside.startswith(("/", "../")):
+            yield inside.removeprefix("build/lib/")
+            yield inside
+        else:
+            parts = inside.strip("/").split("/")
+            for start in range(len(parts)):
+                suffix = "/".join(parts[start:])
+                if not checkouts and suffix != "__init__.py":
+                    yield suffix
+                if "/" in suffix:
+                    yield from self._providers(suffix)
+
+    def _providers(self, module: str) -> list[str]:
+        """The checkout's files that are `module`, such as pkg/a.py, once installed."""
+        named = self._by_name.get(posixpath.basename(module), [])
+        folders = [path.removesuffix(module) for path in named if f"/{path}".endswith(f"/{module}")]
+        if usual := [folder for folder in folders if folder in ("", "src/")]:
+            return [usual[0] + module]
+        # Elsewhere a lone module is more likely a namesake, and a folder inside a package is a subpackage.
+        tops = [folder for folder in folders if "/" in module and not (self._root / folder / "__init__.py").exists()]
+        return [tops[0] + module] if len(tops) == 1 else []
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for folder, subfolders, names in os.walk(self._root):
+            here = Path(folder)
+            subfolders[:] = sorted(name for name in subfolders if self._may_hold_source(here / name))
+            for name in names:
+                if name.endswith(".py"):
+                    found.setdefault(name, []).append((here / name).relative_to(self._root).as_posix())
+        return found
+
+    def _may_hold_source(self, folder: Path) -> bool:
+        if folder.name.startswith(".") or folder == self._results or (folder / "pyvenv.cfg").exists():
+            return False
+        return folder.name not in _NOT_SOURCE or (folder / "__init__.py").exists()
+
+    def _is_source(self, relative: str) -> bool:
+        # The data comes from the job, and the files that it names are copied into reports: only code qualifies.
+        try:
+            path = (self._root / relative).resolve()
+            if relative.startswith(("/", "../")) or not path.is_relative_to(self._root) or not path.is_file():
+                return False
+            with path.open("rb") as file:
+                return path.suffix in (".py", ".pyw") or bool(re.match(rb"#!.*python", file.readline(200)))
+        except (OSError, ValueError):
+            return False

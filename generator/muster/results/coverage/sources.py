@@ -1,0 +1,119 @@
+"""The source files and the project's settings that a coverage report is made from.
+
+Each cell keeps a copy, so that artifacts can be merged with no checkout, or next to one at another commit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from coverage import Coverage
+from coverage.exceptions import CoverageException
+
+from muster.results.coverage.data import DamagedData, Measurement
+
+_SETTINGS_ENTRY = ".muster-settings.json"
+_MAX_UNPACKED_BYTES = 1 << 30
+# Not `fail_under`: the project's figure is for all its tests, of which these are a part.
+_OPTIONS = (
+    "run:relative_files",
+    "report:exclude_lines",
+    "report:include",
+    "report:omit",
+    "report:partial_branches",
+    "report:partial_branches_always",
+    "report:precision",
+    "report:show_missing",
+    "report:skip_covered",
+    "report:skip_empty",
+    "report:sort",
+    "html:skip_covered",
+    "html:skip_empty",
+    "html:title",
+    "xml:package_depth",
+)
+
+
+@dataclass
+class Sources:
+    root: Path
+    options: dict[str, Any] = field(default_factory=dict)
+    aliases: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_checkout(cls, root: Path) -> Sources:
+        try:
+            # Settings of a newer coverage than muster's are not a mistake.
+            with _inside(root), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                project: Any = Coverage(data_file=None)
+        except (CoverageException, ValueError) as error:
+            return cls(root, notes=[f"The project's coverage settings were not used: {error}"])
+        options = {name: project.get_option(name) for name in _OPTIONS}
+        # On a node, a pattern such as src/pkg/generated.py does not match the installed copy.
+        options["report:omit"] = [*options["report:omit"], *project.get_option("run:omit")]
+        plugins = ", ".join(project.get_option("run:plugins"))
+        notes = [f"Coverage plugins are not applied to this report: {plugins}."] if plugins else []
+        return cls(root, options, dict(project.get_option("paths")), notes)
+
+    def pack(self, names: Iterable[str], archive: Path) -> None:
+        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as packed:
+            packed.writestr(_SETTINGS_ENTRY, json.dumps(self.options))
+            for name in sorted(names):
+                packed.write(self.root / name, name)
+
+    def unpack(self, archive: Path) -> set[str]:
+        """Adds a cell's copy to these sources, and returns its files."""
+        try:
+            with zipfile.ZipFile(archive) as packed:
+                if sum(entry.file_size for entry in packed.infolist()) > _MAX_UNPACKED_BYTES:
+                    raise DamagedData("its sources are larger than 1 GiB")
+                stored = json.loads(packed.read(_SETTINGS_ENTRY))
+                self.options = {name: stored[name] for name in _OPTIONS if name in stored}
+                names = {name for name in packed.namelist() if not re.search(r"^/|(^|/)\.\./", name)}
+                packed.extractall(self.root, names)
+        except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+            raise DamagedData(str(error)) from error
+        return names
+
+    @contextlib.contextmanager
+    def reporter(self, measurement: Measurement) -> Iterator[Coverage]:
+        """What coverage has to say about the files, such as that one does not parse, is added to `notes`."""
+        with _inside(self.root), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            reporter = Coverage(data_file=None, config_file=False)
+            for name, value in {**self.options, "run:relative_files": True, "report:ignore_errors": True}.items():
+                reporter.set_option(name, value)
+            data = reporter.get_data()
+            try:
+                measurement.fill(data)
+                yield reporter
+            finally:
+                data.close(force=True)
+        told = (str(each.message) for each in caught if each.category.__name__ == "CoverageWarning")
+        self.notes += [f"Left out of the coverage: {_brief(text, self.root)}" for text in told]
+
+
+def _brief(warning: str, root: Path) -> str:
+    return warning.partition("; see http")[0].replace(f"{root.resolve()}/", "")
+
+
+@contextlib.contextmanager
+def _inside(folder: Path) -> Iterator[None]:
+    # coverage finds its settings, and resolves relative paths, only from the working directory.
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)

@@ -1,0 +1,87 @@
+"""junit.xml: a suite per cell, and a case per test over all its ranks."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
+
+from muster.agent.reasons import Outcome
+from muster.console.text import clipped, printable
+from muster.files import write_atomically
+from muster.results.model import CellResult, TestResult
+from muster.results.wording import axis_value, failed_tests, failure_line
+
+FILE_NAME = "junit.xml"
+_MAX_TEXT = 100_000
+
+
+def write_cell(result: CellResult, cell_folder: Path) -> None:
+    write_merged([result], [], cell_folder)
+
+
+def write_merged(results: Sequence[CellResult], missing: Sequence[str], folder: Path) -> None:
+    document = JUnitXml("muster")
+    for suite in [*map(_suite, results), *map(_missing_suite, missing)]:
+        document.append(suite)
+    document.update_statistics()
+    written = io.BytesIO()
+    document.write(written)
+    write_atomically(folder / FILE_NAME, written.getvalue().decode() + "\n")
+
+
+def _suite(result: CellResult) -> Any:
+    suite = TestSuite(result.cell)
+    properties = {
+        **{name: getattr(result, name) for name in ("suite", "commit", "attempt", "verdict", "reason")},
+        **{f"matrix.{axis}": axis_value(value) for axis, value in result.matrix.items()},
+        **{f"version.{package}": version for package, version in result.versions.items()},
+    }
+    for name, value in properties.items():
+        suite.add_property(printable(name), printable(str(value)))
+    cases = [_test_case(test) for test in result.tests]
+    # Whoever reads only this file must not see green where the cell is red.
+    blamed_on_tests = result.verdict in (Outcome.FAILED, Outcome.TIMED_OUT) and failed_tests(result)
+    if not cases or (result.verdict is not Outcome.PASSED and not blamed_on_tests):
+        cases.append(_job_case(result))
+    if result.cleanup == "failed":
+        cases.append(TestCase("cleanup", result.cell, 0))
+        cases[-1].result = [Error("the job or its nodes could not be deleted", "cleanup")]
+    suite.add_testcases(cases)
+    return suite
+
+
+def _test_case(test: TestResult) -> Any:
+    # As pytest's own --junitxml splits an id.
+    path, bracket, parameters = printable(test.id).partition("[")
+    names = path.split("::")
+    names[0] = names[0].replace("/", ".").removesuffix(".py")
+    case = TestCase(names[-1] + bracket + parameters, ".".join(names[:-1]), round(test.seconds, 3))
+    if test.outcome == "failed":
+        case.result = [_explained(Failure(printable(failure_line(test))), test.text)]
+    elif test.outcome == "skipped":
+        case.result = [Skipped(printable(test.message))]
+    return case
+
+
+def _job_case(result: CellResult) -> Any:
+    case = TestCase("job", result.cell, round(result.seconds.get("run", 0), 3))
+    if result.verdict is not Outcome.PASSED:
+        kind = Failure if result.verdict in (Outcome.FAILED, Outcome.TIMED_OUT) else Error
+        case.result = [_explained(kind(printable(result.message), str(result.reason)), result.excerpt)]
+    return case
+
+
+def _missing_suite(cell: str) -> Any:
+    suite, case = TestSuite(printable(cell)), TestCase("job", printable(cell), 0)
+    case.result = [Error("the cell was planned, and has no result", "no-result")]
+    suite.add_testcase(case)
+    return suite
+
+
+def _explained(outcome: Any, text: str) -> Any:
+    outcome.text = clipped(printable(text), _MAX_TEXT)
+    return outcome

@@ -1,0 +1,80 @@
+"""The extract-coverage step: merges coverage over ranks, nodes and cells, prints it, and applies `fail-under`."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from muster import console
+from muster.agent.reasons import Outcome
+from muster.console import github
+from muster.results.coverage.totals import DATA, FILE_NAME, HTML, XML, Totals, identities
+from muster.results.finding import StoredCell, find_results
+from muster.results.model import CellResult
+from muster.results.wording import ranks_named
+
+
+def merge_coverage(root: Path, out: Path, cell_ids: Sequence[str] | None, *, partial: bool = False) -> int:
+    """Returns the exit code. A `partial` run has only some of a suite's cells, so `fail-under` is not for it."""
+    totals = merge(root, out, find_results([out], cell_ids).cells, partial=partial, from_artifacts=False)
+    return 1 if totals.shortfalls else 0
+
+
+def merge(root: Path, out: Path, cells: Sequence[StoredCell], *, partial: bool, from_artifacts: bool) -> Totals:
+    root, out = root.resolve(), out.resolve()
+    if (out / FILE_NAME).exists():
+        # An earlier merge's reports must not pass for this one's.
+        for stale in (DATA, XML):
+            (out / stale).unlink(missing_ok=True)
+        shutil.rmtree(out / HTML, ignore_errors=True)
+    results = [cell.result for cell in cells]
+    totals = Totals(of=identities(results))
+    if measured := [cell for cell in cells if cell.result.measured]:
+        from muster.results.coverage import reports
+
+        out.mkdir(parents=True, exist_ok=True)
+        (reports.from_artifacts if from_artifacts else reports.from_nodes)(root, out, measured, totals)
+    totals.notes += [note for result in results for note in _gaps(result, totals)]
+    totals.shortfalls = [] if partial else list(_shortfalls(results, totals))
+    if cells:
+        totals.write(out)
+    _show(totals)
+    github.set_outputs({"coverage-percent": totals.percent, "coverage-xml": out / XML if totals.percent else ""})
+    return totals
+
+
+def _gaps(result: CellResult, totals: Totals) -> Iterator[str]:
+    by_cause: dict[str, list[str]] = {}
+    for rank, cause in result.unmeasured.items():
+        by_cause.setdefault(cause, []).append(rank)
+    for cause, ranks in by_cause.items():
+        yield f"{result.cell}: no coverage from {ranks_named(ranks)}: {cause}"
+    if result.measured and result.verdict is Outcome.PASSED and not by_cause and result.cell not in totals.cells:
+        yield (
+            f"{result.cell}: no line of the checkout was measured. "
+            "Check `coverage.source`, or set `coverage: false` if the job runs none of its Python files."
+        )
+
+
+def _shortfalls(results: Sequence[CellResult], totals: Totals) -> Iterator[str]:
+    for suite in dict.fromkeys(result.suite for result in results):
+        required = max(result.fail_under or 0 for result in results if result.suite == suite)
+        reached = totals.suites.get(suite)
+        if reached is None and required:
+            yield f"{suite}: no coverage was measured, and fail-under asks for {required:g}%"
+        elif reached is not None and round(reached, 9) < required:
+            shown = math.floor(reached * 100) / 100
+            yield f"{suite}: coverage is {shown:g}%, and fail-under asks for {required:g}%"
+
+
+def _show(totals: Totals) -> None:
+    console.phase(None)
+    if totals.table:
+        with console.group(f"Coverage: {totals.percent}%"):
+            console.show(totals.table)
+    for note in totals.notes:
+        console.warning(note)
+    for shortfall in totals.shortfalls:
+        console.error(shortfall)

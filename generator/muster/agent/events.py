@@ -162,6 +162,16 @@ class RankEnded(Event):
     stopped: bool = False
     stack: str = ""
     unmeasured: str = ""
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Launched(Event):
+    """Node 0 started a group of fixed size. `label` names what pytest was asked to run."""
+
+    group: str
+    world_size: int
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -175,6 +185,13 @@ class GroupStopped(Event):
 
 
 @dataclass(frozen=True)
+class NodeStopped(Event):
+    """The agent got SIGTERM before the job's end."""
+
+    node: int
+
+
+@dataclass(frozen=True)
 class PeerLost(Event):
     node: int
     peer: int
@@ -183,7 +200,6 @@ class PeerLost(Event):
 @dataclass(frozen=True)
 class TestsCollected(Event):
     __test__ = False
-    rank: int
     group: str
     tests: list[str]
 
@@ -200,7 +216,7 @@ class TestStarted(Event):
 
 @dataclass(frozen=True)
 class TestReported(Event):
-    """One phase's result, or a collection error. `outcome` is passed, failed or skipped."""
+    """A failure as it happens, also in collection; else, at the test's end, `passed` or `skipped`."""
 
     __test__ = False
     rank: int
@@ -221,3 +237,5 @@ class NodeEnded(Event):
     node: int
     finished: bool
     gaps: list[str] = field(default_factory=list)
+    # A process outlived SIGKILL, so the node is not fit for another job.
+    stuck: bool = False

@@ -11,6 +11,7 @@ HUB_PORT = 29399
 MAX_LOG_BYTES = 1 << 30  # all logs of one node
 MAX_FILE_BYTES = 1 << 30  # all its other files
 MAX_FILES = 20_000
+NODE_MARK = "MUSTER_NODE_FOLDER"  # in the environment of every process that a node starts
 
 
 class Layout:
@@ -24,6 +25,8 @@ class Layout:
         self.libraries = self.runtime / "lib"
         self.checkout = root / "work"
         self.scratch = root / "scratch"
+        self.output = self.scratch / "output"
+        self.release = root / "release"
         self.out = root / "out"
         self.sealed = root / "sealed"  # appears once nothing under `out` will change again
         self.rank_environment = root / "environment.sh"  # what `job shell` sources
@@ -92,6 +95,14 @@ class Spec:
     grace: float = 15
     # How long to stay after the end, so that files can be fetched. Creating the file `release` in the root ends it.
     linger: float = 600
+
+    @property
+    def ranks_per_node(self) -> int:
+        return 1 if self.launcher == "none" else self.processes
+
+    @property
+    def world_size(self) -> int:
+        return self.max_nodes * self.ranks_per_node
 
     def role(self) -> Role:
         first = 0

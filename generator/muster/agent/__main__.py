@@ -1,0 +1,12 @@
+"""Started as `python -I -S FOLDER VERB ...`, where FOLDER is this package under any name."""
+
+import importlib
+import os
+import sys
+
+if sys.version_info < (3, 9):  # noqa: UP036
+    sys.exit("muster needs Python 3.9 or later on a node")
+
+parent, package = os.path.split(os.path.dirname(os.path.abspath(__file__)))
+sys.path[0] = parent
+sys.exit(importlib.import_module(package + ".verbs").main(*sys.argv[1:]))

@@ -1,0 +1,19 @@
+"""Loaded by every Python that a rank starts, since this folder is on its PYTHONPATH."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _load_hidden_sitecustomize() -> None:
+    here = os.path.dirname(__file__)
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != here])
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if os.environ.get("MUSTER_HOOK"):
+    importlib.import_module("muster_hook").install(os.environ["MUSTER_HOOK"])
+_load_hidden_sitecustomize()

@@ -1,0 +1,134 @@
+"""The agent's side of hooks/muster_hook.py: stacks, coverage and blocked calls of one rank's processes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+
+from .process import marked, signal_each
+from .spec import Layout, Spec
+from .threads import wait_until
+
+RANK_MARK = "MUSTER_HOOK"
+_HOOKS = str(Path(__file__).with_name("hooks"))
+_TEST_RUNNER_FRAME = re.compile(
+    r'File ".*(/_pytest/|/pluggy/|/pytest/__main__|<frozen runpy>|/runpy\.py|/muster_pytest)'
+)
+
+
+class Inspector:
+    def __init__(self, layout: Layout, spec: Spec, name: str) -> None:
+        self._layout, self._spec = layout, spec
+        self.folder = layout.scratch / "ranks" / name
+        self._data = layout.out / "raw-coverage" / name
+        self.folder.mkdir(parents=True)
+
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        dumps = str(self._layout.out / "diagnostics" / "nccl-trace-rank-")
+        hooked = {"PYTHONFAULTHANDLER": "1", "TORCH_FR_DUMP_TEMP_FILE": dumps, **env, RANK_MARK: str(self.folder)}
+        hooked["PYTHONPATH"] = os.pathsep.join(filter(None, [_HOOKS, env.get("PYTHONPATH")]))
+        if "PYTHONPATH" in (self._spec.role().script or ""):
+            hooked["PATH"] = os.pathsep.join([self._wrap_commands(env), env.get("PATH", os.defpath)])
+        if self._spec.coverage:
+            (self._data / "own").mkdir(parents=True)
+            hooked["MUSTER_COVERAGE"] = json.dumps(self._coverage_settings())
+            hooked["COVERAGE_FILE"] = str(self._data / "own" / ".coverage")  # for pytest-cov and `coverage run`
+        return hooked
+
+    def processes(self) -> list[int]:
+        return marked(RANK_MARK, str(self.folder))
+
+    def stacks(self) -> str:
+        files = {int(path.suffix[1:]): path for path in self.folder.glob("stack.*")}
+        live = {pid: files[pid] for pid in sorted(self.processes()) if pid in files}
+        signal_each(list(live), signal.SIGURG)
+        sizes: list[int] = []
+
+        def written() -> bool:
+            before, sizes[:] = list(sizes), [path.stat().st_size for path in live.values()]
+            return all(sizes) and sizes == before
+
+        wait_until(written, 3, interval=0.05)
+        stacks = {pid: _readable(path.read_text(errors="replace")) for pid, path in live.items()}
+        return "\n".join(f"Process {pid}:\n{text}" if len(stacks) > 1 else text for pid, text in stacks.items())
+
+    def save_coverage(self) -> None:
+        if self._spec.coverage:
+            self._ask(b"s", 5)
+
+    def seconds_in_collective(self) -> float:
+        """How long one and the same collective call has been seen to last, over repeated questions."""
+        return max(self._ask(b"c", 1), default=0.0)
+
+    def unmeasured(self) -> str:
+        """Why the rank has no coverage, if it should have."""
+        if not self._spec.coverage or any(path.is_file() for path in self._data.rglob("*")):
+            return ""
+        if (self.folder / "unmeasured").exists():
+            return (self.folder / "unmeasured").read_text(errors="replace")
+        if any(self.folder.glob("stack.*")):
+            return "it was killed before it could save its data"
+        return "it ran no Python, or only one that ignores or replaces PYTHONPATH"
+
+    def _ask(self, question: bytes, seconds: float) -> list[float]:
+        answers = []
+        for fifo in self.folder.glob("ask.*"):
+            answer = fifo.with_name("answer" + fifo.suffix)
+            answer.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # no reader: that process has ended
+                descriptor = os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
+                with open(descriptor, "wb", buffering=0) as pipe:
+                    os.kill(int(fifo.suffix[1:]), 0)  # a fork keeps its ended parent's FIFO open
+                    pipe.write(question)
+                answers.append(answer)
+        wait_until(lambda: all(path.exists() for path in answers), seconds)
+        return [float(path.read_text()) for path in answers if path.exists()]
+
+    def _wrap_commands(self, env: Mapping[str, str]) -> str:
+        """For `PYTHONPATH=src python ...`, which would drop the hook."""
+        folder = self.folder / "bin"
+        folder.mkdir()
+        restore = f"PYTHONPATH={shlex.quote(_HOOKS)}${{PYTHONPATH:+:$PYTHONPATH}}"
+        for name in ("python", "python3", "pytest", "torchrun"):
+            if real := shutil.which(name, path=env.get("PATH")):
+                (folder / name).write_text(f'#!/bin/sh\n{restore} exec {shlex.quote(real)} "$@"\n')
+                (folder / name).chmod(0o755)
+        return str(folder)
+
+    def _coverage_settings(self) -> dict[str, object]:
+        spec, checkout = self._spec, self._layout.checkout
+        workdir = Path(spec.workdir).resolve() if spec.workdir else checkout
+        # The caller's environment may hold an editable install of the checkout that was copied.
+        roots = list(dict.fromkeys([workdir, checkout, *([Path(spec.host_checkout)] if spec.host_checkout else [])]))
+        if spec.coverage_source:
+            folders = [root / name for root in roots for name in spec.coverage_source if (root / name).is_dir()]
+            packages = [name for name in spec.coverage_source if all(map(str.isidentifier, name.split(".")))]
+            packages += [folder.name for folder in folders if (folder / "__init__.py").exists()]
+        else:
+            folders = [root for root in roots if root != root.parent]
+            found = [*checkout.glob("*/__init__.py"), *checkout.glob("src/*/__init__.py")]
+            packages = [path.parent.name for path in found]  # `pip install .` runs them from site-packages
+        return {
+            "root": str(workdir),
+            "libraries": str(self._layout.libraries),
+            "data_file": str(self._data / ".coverage"),
+            "branch": spec.coverage_branch,
+            "chosen": bool(spec.coverage_source),
+            "folders": [str(folder) for folder in folders],
+            "packages": sorted(set(packages)),
+            "omit": [f"{_HOOKS}/*"],
+        }
+
+
+def _readable(dump: str) -> str:
+    threads = [block for block in dump.strip().split("\n\n") if "muster_hook.py" not in block]
+    # The main thread comes last in a dump, and matters most.
+    lines = "\n".join(reversed(threads)).splitlines()
+    return "\n".join(line for line in lines if not _TEST_RUNNER_FRAME.search(line))

@@ -1,0 +1,158 @@
+"""Starts a node's ranks for one launch: by itself, or as torchrun asks for them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+
+from .events import Fault
+from .links import Link, Message, listen_on, serve
+from .preparation import python_of
+from .process import Process
+from .rank import Assignment, Rank, Site
+from .reasons import Reason
+from .scripts import script
+from .threads import background, for_each
+
+_serials = itertools.count()
+_ELASTIC_SETTINGS = "last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=5"
+
+
+class Launcher:
+    """Launchers `plain` and `none`."""
+
+    def __init__(self, site: Site, order: Message) -> None:
+        self._site, self._order = site, order
+        self._lock = threading.Lock()
+        self._closed = False
+        self.ranks: list[Rank] = []
+        self._env = {**site.env, "MUSTER_HOSTS": ",".join(order["hosts"])}
+
+    def start(self) -> None:
+        spec, order = self._site.spec, self._order
+        node, world_size = spec.seat.node, spec.world_size
+        for local in range(spec.ranks_per_node):
+            rank = node * spec.ranks_per_node + local
+            variables = {
+                "RANK": rank,
+                "LOCAL_RANK": local,
+                "WORLD_SIZE": world_size,
+                "LOCAL_WORLD_SIZE": spec.processes,
+                "NODE_RANK": node,
+                "GROUP_RANK": node,
+                "MASTER_ADDR": order["hosts"][0],
+                "MASTER_PORT": order["port"],
+            }
+            given = {name: str(value) for name, value in variables.items()} if spec.launcher == "plain" else {}
+            self._start_rank(rank, order["group"], world_size, {**self._env, **given})
+
+    def running(self) -> list[Rank]:
+        return [rank for rank in self.ranks if not rank.ended.is_set()]
+
+    def freeze(self) -> None:
+        with self._lock:
+            self._closed = True
+        for_each(self.running(), Rank.freeze)
+
+    def kill(self) -> None:
+        self.freeze()
+        for_each(self.running(), Rank.kill)
+
+    def _start_rank(self, number: int, group: str, world_size: int, env: Mapping[str, str]) -> Rank | None:
+        order = self._order
+        assignment = Assignment(number, group, world_size, next(_serials), env, order["session"], order["done"])
+        with self._lock:
+            if self._closed:
+                return None
+            self.ranks.append(Rank(self._site, assignment))
+            return self.ranks[-1]
+
+
+class Torchrun(Launcher):
+    def start(self) -> None:
+        site = self._site
+        self._listener = listen_on("127.0.0.1", 0)
+        self._workers: list[Link] = []
+        serve(self._listener, site.spec.token, self._serve_worker)
+        env = {**self._env, "MUSTER_TOKEN": site.spec.token}
+        if site.spec.elastic:
+            env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # else a node that comes late ends the job
+        worker = [sys.executable, "-I", "-S", script("worker"), str(self._listener.getsockname()[1])]
+        command = [python_of(env), "-m", "torch.distributed.run", *self._options(), "--no_python", *worker]
+        log = f"diagnostics/torchrun-node-{site.spec.seat.node}.log"
+        self._process = Process(command, env, site.workdir, lambda data: site.recorder.log(log, data))
+        background(self._await_end)
+
+    def kill(self) -> None:
+        super().kill()
+        self._process.signal(signal.SIGKILL)
+        self._listener.close()
+        for worker in self._workers:
+            worker.hang_up()
+
+    def _options(self) -> list[str]:
+        spec, host, port = self._site.spec, self._order["hosts"][0], self._order["port"]
+        options: dict[str, object] = {"nproc_per_node": spec.processes}
+        if spec.elastic:
+            waiting = f"join_timeout={int(spec.timeout) + 60},is_host={int(spec.seat.node == 0)}"
+            options.update(
+                nnodes=f"{spec.min_nodes}:{spec.max_nodes}",
+                max_restarts=spec.restarts,
+                rdzv_backend="c10d",
+                rdzv_id="muster",
+                rdzv_endpoint=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+                rdzv_conf=f"{_ELASTIC_SETTINGS},{waiting}",
+                local_addr=spec.seat.address,
+            )
+        else:
+            options.update(nnodes=spec.max_nodes, node_rank=spec.seat.node, master_addr=host, master_port=port)
+        return [f"--{name}={value}" for name, value in options.items()]
+
+    def _serve_worker(self, hello: Message, worker: Link) -> None:
+        self._workers.append(worker)
+        env, elastic = hello["env"], self._site.spec.elastic
+        env["NODE_RANK"] = env["GROUP_RANK"]
+        # torchrun's restart count differs between nodes, but each round has a port of its own.
+        group = "{MASTER_ADDR}:{MASTER_PORT}/{WORLD_SIZE}".format(**env) if elastic else self._order["group"]
+        rank = self._start_rank(int(env["RANK"]), group, int(env["WORLD_SIZE"]), env)
+        # In a fixed job the worker is left waiting: torchrun would answer a failure by killing the evidence.
+        if rank and elastic:
+            worker.listen(lambda _: None, on_close=lambda: self._recall(rank))
+            rank.ended.wait()
+            if not self._closed:
+                worker.send({"exit_code": int(rank.stopped or rank.exit_code != 0)})
+
+    @staticmethod
+    def _recall(rank: Rank) -> None:
+        """torchrun wants the rank gone. A moment's wait lets the one at fault print its traceback."""
+        if not rank.ended.wait(1):
+            rank.kill()
+
+    def _await_end(self) -> None:
+        code = self._process.wait()
+        self._process.drain(1)
+        spec = self._site.spec
+        if self._closed or (spec.elastic and code == 0):
+            return
+        if not (spec.elastic and self.ranks):
+            self._site.recorder.emit(self._fault(code))
+        self._site.tell({"type": "launcher-failed"})
+
+    def _fault(self, code: int) -> Fault:
+        node, tail = self._site.spec.seat.node, self._process.tail()
+        message = f"torchrun ended with exit code {code} on node {node}"
+        if "No module named 'torch" in tail:
+            python = os.path.basename(python_of(self._env))
+            message = (
+                f"PyTorch is not installed for `{python}` on node {node}. Add it with `image`, `packages` or "
+                "`setup`, or set `launcher: plain`, which gives the same variables without it"
+            )
+        return Fault(Reason.LAUNCHER, message, node, excerpt=tail)
+
+
+def launcher_for(site: Site, order: Message) -> Launcher:
+    return (Torchrun if site.spec.launcher == "torchrun" else Launcher)(site, order)

@@ -1,0 +1,124 @@
+"""JSON lines over sockets: between the nodes, and from a rank's helpers to their agent."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import json
+import queue
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .threads import background
+
+Message = dict[str, Any]
+# The kernel notices a peer that has gone silent, however busy the two machines are.
+_SILENT_LOSS = {"TCP_KEEPIDLE": 3, "TCP_KEEPALIVE": 3, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 6, "TCP_USER_TIMEOUT": 15_000}
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._lines = connection.makefile("rb")
+        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self.closed = threading.Event()
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in {**_SILENT_LOSS, "TCP_NODELAY": 1}.items():
+                if hasattr(socket, name):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        background(self._write)
+
+    def send(self, message: Message) -> None:
+        self._outbox.put(message)
+
+    def hang_up(self) -> None:
+        """After all that has been sent."""
+        self._outbox.put(None)
+
+    def receive(self, limit: int = -1) -> Message | None:
+        try:
+            message = json.loads(self._lines.readline(limit))
+        except (OSError, ValueError):
+            return None
+        return message if isinstance(message, dict) else None
+
+    def listen(self, on_message: Callable[[Message], None], on_close: Callable[[], None] = lambda: None) -> None:
+        def read() -> None:
+            while (message := self.receive()) is not None:
+                on_message(message)
+            self._lines.close()
+            self.closed.set()
+            on_close()
+
+        background(read)
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError), self._socket:
+            while (message := self._outbox.get()) is not None:
+                self._socket.sendall(json.dumps(message).encode() + b"\n")
+            self._socket.shutdown(socket.SHUT_WR)
+
+
+def listen_on(address: str, port: int) -> socket.socket:
+    return socket.create_server((address, port), family=_family(address), backlog=1024)
+
+
+def serve(listener: socket.socket, token: str, on_link: Callable[[Message, Link], None]) -> None:
+    """Hands over each connection whose first message holds the job's token."""
+
+    def greet(connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            link = Link(connection)
+            hello = link.receive(limit=4 << 20) or {}
+            if hmac.compare_digest(json.dumps(hello.get("token")), json.dumps(token)):
+                on_link(hello, link)
+            else:
+                link.hang_up()
+
+    def accept() -> None:
+        while listener.fileno() >= 0:
+            with contextlib.suppress(OSError):
+                background(greet, listener.accept()[0])
+
+    background(accept)
+
+
+def dial(address: str, port: int, seconds: float) -> Link:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            connection = socket.create_connection((address, port), timeout=3)
+        except OSError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.03)
+        else:
+            connection.settimeout(None)
+            return Link(connection)
+
+
+def reserve_port(address: str) -> socket.socket:
+    """A UDP socket whose port number is free for TCP. Holding it keeps other jobs on this machine off that number.
+
+    The range lies below the one that the kernel hands out, so no outgoing connection takes the port first.
+    """
+    while True:
+        port = 20_000 + secrets.randbelow(9_000)
+        claim = socket.socket(_family(address), socket.SOCK_DGRAM)
+        try:
+            claim.bind(("", port))
+            with socket.socket(_family(address)) as trial:
+                trial.bind(("", port))
+        except OSError:
+            claim.close()
+        else:
+            return claim
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET

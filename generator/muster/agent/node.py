@@ -1,0 +1,209 @@
+"""One node's agent. Threads post work to a single loop, which is the only one to touch its state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from .conductor import Conductor
+from .events import Fault, NodeEnded, NodeStarted, NodeStopped, PeerLost
+from .harvest import gather_outputs, record_gpus
+from .launchers import Launcher, launcher_for
+from .links import Link, Message, dial, listen_on, serve
+from .preparation import NotReady, Preparation
+from .process import kill_marked
+from .rank import Site
+from .reasons import Reason
+from .recorder import Recorder
+from .spec import NODE_MARK, Layout, Spec
+from .threads import background, wait_until
+
+
+class Node:
+    def __init__(self, layout: Layout, spec: Spec) -> None:
+        self._layout, self._spec, self._number = layout, spec, spec.seat.node
+        self._recorder = Recorder(layout, spec.echo)
+        self._preparation = Preparation(layout, spec, self._recorder)
+        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._conductor = Conductor(spec, self._recorder.emit) if self._number == 0 else None
+        self._links: list[Link] = []
+        self._linked = threading.Event()
+        self._launcher: Launcher | None = None
+        self._output_told = (0, 0.0)
+        self._finished: bool | None = None
+        self._terminated = False
+
+    def run(self) -> int:
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        threading.excepthook = lambda failure: self._post(self._crash, failure.exc_value)
+        (self._layout.out / "diagnostics").mkdir(exist_ok=True)
+        self._recorder.emit(NodeStarted(self._number, socket.gethostname(), str(self._preparation.workdir)))
+        self._post(self._host if self._conductor else lambda: background(self._dial))
+        background(self._prepare)
+        while self._finished is None:
+            self._turn()
+        code = self._wind_down()
+        self._linger()
+        return code
+
+    def _post(self, work: Callable[..., object], *arguments: object) -> None:
+        self._work.put(functools.partial(work, *arguments))  # type: ignore[arg-type]
+
+    def _turn(self) -> None:
+        try:
+            with contextlib.suppress(queue.Empty):
+                self._work.get(timeout=0.1)()
+            if self._conductor and self._finished is None:
+                self._conductor.tick()
+            self._tell_of_output()
+        except Exception as error:
+            self._crash(error)
+
+    def _crash(self, error: BaseException) -> None:
+        text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+        if self._finished is None:
+            self._finished = False
+            message = f"the agent failed on node {self._number}: {error}"
+            self._recorder.emit(Fault(Reason.NO_EVIDENCE, message, self._number, excerpt=text))
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._terminated = True
+        self._post(self._leave, NodeStopped(self._number))
+
+    def _leave(self, why: NodeStopped | PeerLost | Fault) -> None:
+        if self._finished is None:
+            self._finished = False
+            self._recorder.emit(why)
+
+    # Reaching node 0.
+
+    def _host(self) -> None:
+        seat, conductor = self._spec.seat, self._conductor
+        assert conductor
+        conductor.join(0, seat.address, lambda order: self._post(self._obey, order))
+        self._linked.set()
+
+        def admit(hello: Message, link: Link) -> None:
+            node = hello["node"]
+            self._links.append(link)
+            self._post(conductor.join, node, hello["address"], link.send)
+            link.listen(lambda heard: self._post(conductor.hear, node, heard), lambda: self._post(conductor.lose, node))
+
+        if seat.hub_fd is not None:
+            serve(socket.socket(fileno=seat.hub_fd), self._spec.token, admit)
+        elif self._spec.max_nodes > 1:
+            serve(listen_on("::" if ":" in seat.address else "0.0.0.0", seat.hub_port), self._spec.token, admit)
+
+    def _dial(self) -> None:
+        seat = self._spec.seat
+        try:
+            link = dial(seat.hub_address, seat.hub_port, self._spec.start_timeout)
+        except OSError as error:
+            message = f"node {self._number} cannot reach node 0 at {seat.hub_address} port {seat.hub_port}: {error}"
+            self._post(self._leave, Fault(Reason.NETWORK, message, self._number))
+            return
+        link.send({"token": self._spec.token, "node": self._number, "address": seat.address})
+        self._links.append(link)
+        self._linked.set()
+        link.listen(
+            lambda order: self._post(self._obey, order), lambda: self._post(self._leave, PeerLost(self._number, 0))
+        )
+
+    def _tell(self, message: Message) -> None:
+        self._linked.wait()
+        if self._conductor:
+            self._post(self._conductor.hear, 0, message)
+        else:
+            self._links[0].send(message)
+
+    def _tell_of_output(self) -> None:
+        written, now = self._recorder.written, time.monotonic()
+        if self._launcher and written != self._output_told[0] and now - self._output_told[1] >= 0.2:
+            self._output_told = (written, now)
+            self._tell({"type": "output"})
+
+    # Doing as it says.
+
+    def _prepare(self) -> None:
+        try:
+            self._preparation.run()
+        except NotReady as failure:
+            if self._finished is None:  # else the wind-down killed it
+                self._recorder.emit(failure.fault)
+                self._tell({"type": "not-ready"})
+        else:
+            self._tell({"type": "ready"})
+
+    def _obey(self, order: Message) -> None:
+        kind = order["type"]
+        if self._finished is not None:
+            return
+        if kind == "end":
+            self._finished = order["finished"]
+        elif kind == "launch":
+            self._launch(order)
+        elif kind in ("freeze", "kill"):
+            background(self._stop_ranks, kind, self._launcher)
+        for rank in self._launcher.running() if self._launcher else []:
+            if kind == "meeting" and rank.channel:
+                rank.channel.send(order)
+            elif kind == "blocked?" and rank.number in order["ranks"]:
+                background(rank.report_blockage)
+            elif kind == "regroup" and rank.group == order["group"]:
+                background(rank.kill)
+
+    def _launch(self, order: Message) -> None:
+        if self._launcher:
+            self._launcher.kill()
+        prepared = self._preparation
+        site = Site(self._layout, self._spec, self._recorder, prepared.workdir, prepared.env, self._tell)
+        launcher = launcher_for(site, order)
+        launcher.start()
+        self._launcher = launcher
+
+    def _stop_ranks(self, phase: str, launcher: Launcher | None) -> None:
+        if launcher and phase == "freeze":
+            launcher.freeze()
+            record_gpus(self._layout)
+        elif launcher:
+            launcher.kill()
+        self._tell({"type": "did", "phase": phase})
+
+    # The end.
+
+    def _wind_down(self) -> int:
+        for link in self._links:
+            link.hang_up()
+        if self._launcher:
+            self._launcher.kill()
+        codes = [rank.exit_code for rank in self._launcher.ranks] if self._launcher else []
+        code = next((1 if each is None else each for each in codes if each != 0), 0 if self._finished else 1)
+        if code and not (self._layout.out / "diagnostics" / "nvidia-smi.txt").exists():
+            record_gpus(self._layout)
+        immortal = kill_marked(NODE_MARK, str(self._layout.root))
+        gaps = gather_outputs(self._layout, self._preparation.workdir, self._spec.outputs)
+        self._recorder.seal(NodeEnded(self._number, bool(self._finished), self._recorder.gaps + gaps, bool(immortal)))
+        return 128 - code if code < 0 else code
+
+    def _linger(self) -> None:
+        """Until the files are fetched. Node 0 also stays until each node has heard that the job is over."""
+
+        def all_told() -> bool:
+            while not self._work.empty():
+                self._turn()
+            joined = self._conductor is None or self._conductor.all_joined()
+            return joined and all(link.closed.is_set() for link in self._links)
+
+        def released() -> bool:
+            all_told()
+            return self._terminated or self._layout.release.exists()
+
+        wait_until(lambda: self._terminated or all_told(), 3)
+        wait_until(released, self._spec.linger, interval=0.05)

@@ -1,0 +1,153 @@
+"""Gets a node ready: its Python environment, `setup`, and the proof of its versions."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from .events import Fault, NodeReady, Notice
+from .process import Process, shell
+from .reasons import Reason
+from .recorder import Recorder
+from .scripts import script
+from .spec import NODE_MARK, Layout, Spec
+from .versions import mismatches, package_of
+
+_SHELL_STATE = ("_", "PWD", "OLDPWD", "SHLVL")
+
+
+class NotReady(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+def python_of(env: Mapping[str, str]) -> str:
+    """The first folder on PATH that has a Python wins, whichever name it uses."""
+    for folder in env.get("PATH", os.defpath).split(os.pathsep):
+        if found := shutil.which("python", path=folder) or shutil.which("python3", path=folder):
+            return found
+    return sys.executable
+
+
+class Preparation:
+    def __init__(self, layout: Layout, spec: Spec, recorder: Recorder) -> None:
+        self._layout, self._spec, self._recorder = layout, spec, recorder
+        self._node = spec.seat.node
+        self.workdir = Path(spec.workdir).resolve() if spec.workdir else layout.checkout
+        self.env = self._first_environment()
+
+    def run(self) -> None:
+        spec = self._spec
+        layered = spec.host_checkout is not None and self._has_wanted_python()
+        if spec.python and not layered:
+            self._make_fresh_environment(spec.python)
+        elif spec.packages or (spec.setup and layered):
+            self._make_layer()
+        if spec.setup:
+            self._run_setup(spec.setup)
+        self._prove_versions()
+        self._save_for_shell()
+
+    def _first_environment(self) -> dict[str, str]:
+        layout, spec = self._layout, self._spec
+        for folder in (layout.checkout, layout.output):
+            folder.mkdir(parents=True, exist_ok=True)
+        env = {"PYTHONUNBUFFERED": "1", "USER": "muster", **os.environ}
+        if not os.access(env.get("HOME", "/nonexistent"), os.W_OK):
+            env["HOME"] = str(layout.scratch / "home")
+            os.makedirs(env["HOME"], exist_ok=True)
+        ours = {
+            NODE_MARK: str(layout.root),
+            "MUSTER_NODE_RANK": str(self._node),
+            "MUSTER_NODES": str(spec.max_nodes),
+            "MUSTER_OUTPUT": str(layout.output),
+        }
+        return {**env, **spec.env, **spec.role().env, **spec.secrets, **ours}
+
+    def _has_wanted_python(self) -> bool:
+        wanted = self._spec.python
+        return not wanted or f"{self._versions([])['python']}.".startswith(f"{wanted}.")
+
+    def _make_fresh_environment(self, python: str) -> None:
+        uv, folder = self._uv(), self._layout.scratch / "venv"
+        seed = ["--seed"] if self._spec.setup else []
+        self._step(
+            f"making a Python {python} environment", [uv, "venv", *seed, "--no-project", "-p", python, str(folder)]
+        )
+        self._activate(folder)
+        self._install([uv, "pip", "install"], pre="--prerelease=allow")
+
+    def _make_layer(self) -> None:
+        folder = self._layout.scratch / "venv"
+        self._step("making an environment", [python_of(self.env), script("make_layer"), str(folder)])
+        self._activate(folder)
+        # uv does not see the packages under the layer, and would fetch a second PyTorch.
+        self._install([str(folder / "bin" / "pip"), "install", "--disable-pip-version-check"], pre="--pre")
+
+    def _activate(self, folder: Path) -> None:
+        self.env["VIRTUAL_ENV"] = str(folder)
+        self.env["PATH"] = os.pathsep.join([str(folder / "bin"), self.env.get("PATH", os.defpath)])
+        for elsewhere in ("PYTHONHOME", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "UV_PYTHON", "UV_SYSTEM_PYTHON"):
+            self.env.pop(elsewhere, None)
+
+    def _install(self, installer: list[str], pre: str) -> None:
+        spec = self._spec
+        if spec.packages:
+            options = (["--index-url", spec.index_url] if spec.index_url else []) + ([pre] if spec.pre else [])
+            self._step("installing `packages`", [*installer, *options, *spec.packages])
+
+    def _uv(self) -> str:
+        if found := shutil.which("uv", path=self.env.get("PATH")):
+            return found
+        target = self._layout.scratch / "uv"
+        command = [python_of(self.env), "-m", "pip", "install", "--quiet", "--target", str(target), "uv"]
+        self._step("fetching uv, which `python` needs (put uv or pip in the image)", command)
+        return str(target / "bin" / "uv")
+
+    def _run_setup(self, setup: str) -> None:
+        saved = self._layout.scratch / "exported.json"
+        save = shlex.join([sys.executable, "-I", "-S", script("save_environment"), str(saved)])
+        # The trap covers an early `exit 0`; the last line, a script that sets a trap of its own.
+        self._step("`setup`", shell(f"trap {shlex.quote(save)} EXIT; eval {shlex.quote(setup)}\n{save}", self.env))
+        if saved.exists():
+            exported = json.loads(saved.read_text())
+            self.env = {name: value for name, value in exported.items() if name not in _SHELL_STATE}
+            self.env[NODE_MARK] = str(self._layout.root)
+
+    def _prove_versions(self) -> None:
+        packages = {axis: package_of(axis) for axis in self._spec.versions}
+        installed = self._versions(sorted(set(packages.values()) - {"python"}))
+        found = {"python": installed["python"]}
+        found.update({axis: installed[package] for axis, package in packages.items() if package in installed})
+        if wrong := "; ".join(mismatches(self._spec.versions, found)):
+            if self._spec.enforce_versions:
+                fix = "Install the matrix's version with the job's `image`, `python`, `packages` or `setup`"
+                raise NotReady(Fault(Reason.VERSION_MISMATCH, f"on node {self._node}, {wrong}. {fix}", self._node))
+            self._recorder.emit(Notice(f"this rehearsal differs from the cell: {wrong}"))
+        self._recorder.emit(NodeReady(self._node, found))
+
+    def _versions(self, packages: list[str]) -> dict[str, str]:
+        report = self._layout.scratch / "versions.json"
+        self._step("reading versions", [python_of(self.env), script("report_versions"), str(report), *packages])
+        versions: dict[str, str] = json.loads(report.read_text())
+        return versions
+
+    def _save_for_shell(self) -> None:
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in self.env.items() if name.isidentifier()]
+        text = "\n".join([*lines, f"cd {shlex.quote(str(self.workdir))}", ""])
+        self._layout.rank_environment.touch(mode=0o600)
+        self._layout.rank_environment.write_bytes(os.fsencode(text))
+
+    def _step(self, what: str, argv: list[str]) -> None:
+        log = f"logs/setup-node-{self._node}.log"
+        process = Process(argv, self.env, self.workdir, lambda data: self._recorder.log(log, data))
+        code = process.wait()
+        process.drain(0.5)  # a server that it left running keeps the pipe open
+        if code:
+            message = f"{what} failed on node {self._node} with exit code {code}"
+            raise NotReady(Fault(Reason.SETUP, message, self._node, excerpt=process.tail()))

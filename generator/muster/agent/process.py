@@ -1,0 +1,116 @@
+"""A child in a session of its own, with its output recorded, and the means to end all that descends from it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from .threads import background, wait_until
+
+_TAIL_BYTES = 32 << 10
+
+
+def shell(script: str, env: Mapping[str, str]) -> list[str]:
+    bash = shutil.which("bash", path=env.get("PATH"))
+    return [bash, "--noprofile", "--norc", "-eo", "pipefail", "-c", script] if bash else ["sh", "-e", "-c", script]
+
+
+class Process:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        cwd: Path,
+        on_output: Callable[[bytes], None],
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        self._on_output = on_output
+        self._tail = b""
+        self._drained = threading.Event()
+        # Through sh, a command that is missing is an exit code and a message like any other failure.
+        self._child = subprocess.Popen(
+            ["/bin/sh", "-c", 'exec "$@"', "sh", *argv] if not shutil.which(argv[0], path=env.get("PATH")) else argv,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            pass_fds=pass_fds,
+        )
+        background(self._pump)
+
+    def wait(self) -> int:
+        return self._child.wait()
+
+    def drain(self, seconds: float) -> bool:
+        """False if something that it started still holds its output open."""
+        return self._drained.wait(seconds)
+
+    def tail(self) -> str:
+        """The last whole lines, so that no secret is cut in two before it is masked."""
+        data = self._tail
+        return (data.partition(b"\n")[2] if len(data) == _TAIL_BYTES else data).decode(errors="replace")
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child.pid, number)
+
+    def outside_group(self, pids: Sequence[int]) -> list[int]:
+        """Those that `signal` does not reach."""
+        outside = []
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                outside += [pid] if os.getpgid(pid) != self._child.pid else []
+        return outside
+
+    def _pump(self) -> None:
+        assert self._child.stdout
+        with self._child.stdout as pipe:
+            while data := os.read(pipe.fileno(), 1 << 18):
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._on_output(data)
+        self._drained.set()
+
+
+def marked(variable: str, value: str) -> list[int]:
+    """Live processes that were started with this in their environment, in whichever session they are now."""
+    mark = f"{variable}={value}"
+    if not os.path.exists("/proc/self/environ"):
+        listing = subprocess.run(["ps", "-axwwE", "-o", "pid=,command="], capture_output=True, text=True).stdout
+        found = [int(line.split()[0]) for line in listing.splitlines() if f" {mark} " in line + " "]
+    else:
+        entry = os.fsencode(mark)
+        found = [int(pid) for pid in os.listdir("/proc") if pid.isdigit() and entry in _environment_of(pid)]
+    return [pid for pid in found if pid != os.getpid()]
+
+
+def _environment_of(pid: str) -> list[bytes]:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return file.read().split(b"\0")
+    except OSError:
+        return []
+
+
+def signal_each(pids: Sequence[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def kill_marked(variable: str, value: str) -> list[int]:
+    """Goes round again, since one may have forked meanwhile. Returns those that would not die."""
+
+    def none_left() -> bool:
+        pids = marked(variable, value)
+        signal_each(pids, signal.SIGKILL)
+        return not pids
+
+    return [] if wait_until(none_left, 10, interval=0.02) else marked(variable, value)

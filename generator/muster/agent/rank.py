@@ -1,0 +1,165 @@
+"""One rank's process, from its start to the event that tells how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from .events import RankEnded, RankStarted, TestReported, TestStarted
+from .inspection import RANK_MARK, Inspector
+from .links import Link, Message
+from .preparation import python_of
+from .process import Process, kill_marked, shell, signal_each
+from .recorder import Recorder
+from .spec import Layout, Spec
+from .threads import background, wait_until
+
+_SECONDS_TO_OBEY_SIGTERM = 3
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all ranks of a node share. `tell` reaches node 0, from any thread."""
+
+    layout: Layout
+    spec: Spec
+    recorder: Recorder
+    workdir: Path
+    env: Mapping[str, str]
+    tell: Callable[[Message], None]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`serial` is unique on the node. `session` and `done` say what pytest runs, and what it leaves out."""
+
+    rank: int
+    group: str
+    world_size: int
+    serial: int
+    env: Mapping[str, str]
+    session: int
+    done: list[str]
+
+
+class Rank:
+    def __init__(self, site: Site, assignment: Assignment) -> None:
+        self._site = site
+        self.number, self.group = assignment.rank, assignment.group
+        self.exit_code: int | None = None
+        self.ended = threading.Event()
+        self.stopped = False
+        self.channel: Link | None = None
+        self._stack = ""
+        self._inspecting = threading.Lock()
+        self._oom_kills = _oom_kills()
+        name = f"rank-{self.number}.{assignment.serial}"
+        self._inspector = Inspector(site.layout, site.spec, name)
+        # In an elastic job a rank's number moves between nodes, so the runner joins its parts in order of time.
+        log = f"logs/{name}.log" if site.spec.elastic else f"logs/rank-{self.number}.log"
+        site.recorder.log(log, b"")
+        node = site.spec.seat.node
+        site.recorder.emit(RankStarted(node, self.number, self.group, assignment.world_size, log, time.time()))
+        self._tell({"type": "rank-started", "world_size": assignment.world_size})
+        self._process = self._spawn(assignment, lambda data: site.recorder.log(log, data))
+        background(self._await_end)
+
+    def freeze(self) -> None:
+        """Takes the evidence from a rank that is about to be killed."""
+        with self._inspecting:
+            if self.exit_code is None and not self.stopped:
+                self.stopped = True
+                self._stack = self._inspector.stacks()
+                self._inspector.save_coverage()
+
+    def kill(self) -> None:
+        self.freeze()
+        if not self.ended.is_set():
+            self._terminate_all(lambda: self.ended.is_set())
+            self.ended.wait(10)
+
+    def report_blockage(self) -> None:
+        with self._inspecting:
+            if self.exit_code is None:
+                self._tell({"type": "blocked", "seconds": self._inspector.seconds_in_collective()})
+
+    def _spawn(self, assignment: Assignment, on_output: Callable[[bytes], None]) -> Process:
+        role, env = self._site.spec.role(), self._inspector.environment(assignment.env)
+        if role.pytest is None:
+            return Process(role.argv or shell(role.script or "", env), env, self._site.workdir, on_output)
+        ours, theirs = socket.socketpair()
+        self.channel = Link(ours)
+        self.channel.send({"done": assignment.done})
+        self.channel.listen(self._hear_pytest)
+        env["MUSTER_PYTEST_CHANNEL"] = str(theirs.fileno())
+        env.setdefault("PYTHONHASHSEED", "0")  # sets of parameters must come out in one order on all ranks
+        # Captured output would be lost with a rank that is killed.
+        command = [python_of(env), "-m", "pytest", "-p", "muster_pytest", "--capture=no", "-v"]
+        with theirs:
+            return Process(
+                command + role.pytest[assignment.session], env, self._site.workdir, on_output, [theirs.fileno()]
+            )
+
+    def _hear_pytest(self, message: Message) -> None:
+        kind = message.pop("type")
+        if kind == "started":
+            self._site.recorder.emit(TestStarted(self.number, self.group, **message))
+        elif kind == "reported":
+            self._site.recorder.emit(TestReported(self.number, self.group, **message))
+            if message["outcome"] == "failed":
+                self._tell({"type": "test-failed", "test": message["test"]})
+        else:
+            self._tell({"type": kind, **message})
+
+    def _await_end(self) -> None:
+        code = self._process.wait()
+        with self._inspecting:
+            self.exit_code = code
+            if not self._process.drain(1) or self._inspector.processes():
+                self._inspector.save_coverage()
+                self._terminate_all(lambda: not self._inspector.processes())
+                self._process.drain(5)
+        if self.channel:
+            self.channel.closed.wait(5)
+            self.channel.hang_up()
+        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self.stopped
+        self._site.recorder.emit(
+            RankEnded(
+                self._site.spec.seat.node,
+                self.number,
+                self.group,
+                code,
+                tail=self._process.tail() if code or not self.channel else "",
+                stopped=self.stopped,
+                stack=self._stack,
+                unmeasured=self._inspector.unmeasured(),
+                out_of_memory=killed and _oom_kills() > self._oom_kills,
+            )
+        )
+        self._tell({"type": "rank-ended", "passed": code == 0 and not self.stopped})
+        self.ended.set()
+
+    def _terminate_all(self, gone: Callable[[], bool]) -> None:
+        signal_each(self._process.outside_group(self._inspector.processes()), signal.SIGTERM)
+        self._process.signal(signal.SIGTERM)
+        wait_until(gone, _SECONDS_TO_OBEY_SIGTERM, interval=0.03)
+        self._process.signal(signal.SIGKILL)
+        kill_marked(RANK_MARK, str(self._inspector.folder))
+
+    def _tell(self, message: Message) -> None:
+        self._site.tell({**message, "rank": self.number, "group": self.group})
+
+
+def _oom_kills() -> int:
+    for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
+        with contextlib.suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0

@@ -1,0 +1,69 @@
+"""Appends to a node's event file and logs, from any thread, until the folder is sealed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+
+from .events import Event
+from .follow import EVENTS
+from .spec import MAX_LOG_BYTES, Layout
+
+_ECHO_BYTES = 4 << 20
+
+
+class Recorder:
+    def __init__(self, layout: Layout, echo: bool) -> None:
+        self._layout = layout
+        self._lock = threading.Lock()
+        self._room = MAX_LOG_BYTES
+        self._echo_room = _ECHO_BYTES if echo else 0
+        self._cut: set[str] = set()
+        self._closed = False
+        self.written = 0
+        self.gaps: list[str] = []
+        layout.out.mkdir(exist_ok=True)
+
+    def emit(self, event: Event) -> None:
+        with self._lock:
+            self._append(EVENTS, event.to_line())
+
+    def log(self, path: str, data: bytes) -> None:
+        with self._lock:
+            self.written += len(data)
+            if path in self._cut:
+                return
+            if len(data) > self._room:
+                self._mark_gap(path, f"a node's logs may hold {MAX_LOG_BYTES >> 20} MiB")
+                return
+            self._room -= len(data)
+            try:
+                self._append(path, data)
+            except OSError as error:
+                self._mark_gap(path, str(error))
+            echoed = data[: self._echo_room]
+            self._echo_room -= len(echoed)
+        with contextlib.suppress(OSError):
+            while echoed:
+                echoed = echoed[os.write(1, echoed) :]
+
+    def seal(self, last: Event) -> None:
+        with self._lock:
+            self._append(EVENTS, last.to_line())
+            self._closed = True
+        self._layout.sealed.touch()
+
+    def _mark_gap(self, path: str, why: str) -> None:
+        self._cut.add(path)
+        self.gaps.append(f"the end of {path} is missing: {why}")
+        with contextlib.suppress(OSError):
+            self._append(path, f"\n[muster: the rest is missing: {why}]\n".encode())
+
+    def _append(self, path: str, data: bytes) -> None:
+        if self._closed:
+            return
+        target = self._layout.out / path
+        target.parent.mkdir(exist_ok=True)
+        with target.open("ab") as file:
+            file.write(data)

@@ -1,0 +1,7 @@
+"""Programs that the agent starts by path. They import nothing from the package."""
+
+from pathlib import Path
+
+
+def script(name: str) -> str:
+    return str(Path(__file__).with_name(name + ".py"))

@@ -1,0 +1,31 @@
+"""Work that must not hold up the node's loop."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+
+
+def background(work: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def for_each(items: Iterable[_Item], work: Callable[[_Item], object]) -> None:
+    """All at once; returns when all are done."""
+    for thread in [background(work, item) for item in items]:
+        thread.join()
+
+
+def wait_until(condition: Callable[[], object], seconds: float, interval: float = 0.01) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(interval)
+    return True

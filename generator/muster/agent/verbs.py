@@ -1,0 +1,31 @@
+"""The agent's command line."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+from .spec import Layout, Spec
+
+
+def main(verb: str, root: str) -> int:
+    return {"run": _run, "follow": _follow}[verb](Layout(Path(root).resolve()))
+
+
+def _run(layout: Layout) -> int:
+    from .node import Node
+
+    return Node(layout, Spec.from_json(layout.spec.read_bytes())).run()
+
+
+def _follow(layout: Layout) -> int:
+    from .follow import encode, follow
+
+    try:
+        for frame in follow(layout, json.loads(sys.stdin.readline())):
+            sys.stdout.buffer.write(encode(frame))
+            sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        return 1
+    return 0

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from muster.config.source import Map
 from muster.errors import Place
+from muster.ownership import digest, slug
 
 # An axis's value is its source text, or an object of such values.
 AxisValue = str | Mapping[str, Any]
@@ -48,6 +50,8 @@ LOCAL_NODE_TYPE = NodeType("local", "local")
 
 @dataclass(frozen=True)
 class Matrix:
+    """Job globs are expanded, and job paths normalised."""
+
     axes: Mapping[str, tuple[AxisValue, ...]] = field(default_factory=dict)
     include: tuple[Combination, ...] = ()
     exclude: tuple[Combination, ...] = ()
@@ -84,7 +88,6 @@ class Suite:
     name: str
     matrix: Matrix = field(default_factory=Matrix)
     triggers: Triggers = field(default_factory=Triggers)
-    defaults: Mapping[str, Any] = field(default_factory=dict)
     inputs: Mapping[str, Input] = field(default_factory=dict)
     max_parallel: int | None = None
     reuse: bool = False
@@ -97,6 +100,11 @@ class Suite:
     steps_after: tuple[Mapping[str, Any], ...] = ()
     place: Place | None = field(default=None, compare=False)
 
+    @property
+    def slug(self) -> str:
+        """For file names and ids. No two suites of a config share one."""
+        return slug(self.name) or digest(self.name)
+
 
 @dataclass(frozen=True)
 class Config:
@@ -107,6 +115,7 @@ class Config:
     clusters: Mapping[str, ClusterConfig]
     node_types: Mapping[str, NodeType]
     suites: Mapping[str, Suite]
+    source: Map = field(compare=False, repr=False)
     action: str | None = None
     currency: str = "USD"
     kinds: tuple[Mapping[str, Any], ...] = ()

@@ -11,6 +11,8 @@ from muster.plan.model import Cell, Lane
 WIND_DOWN = 120
 # How long a finished node waits for its files to be fetched.
 FETCH_WAIT = 600
+# GitHub ends a job after six hours. A quarter of an hour is left for its other steps.
+LANE_LIMIT = 6 * 3600 - 900
 
 
 def tries(settings: Settings) -> int:

@@ -1,0 +1,120 @@
+"""The keys of a job file, which are also the keys of a suite's `defaults`."""
+
+from __future__ import annotations
+
+from muster.config.keys import (
+    STRING,
+    VARIABLE,
+    WORDS,
+    Schema,
+    duration,
+    either,
+    flag,
+    integer,
+    listing,
+    mapping,
+    number,
+    record,
+    text,
+)
+
+MAX_NODES = 1000
+COMMAND_KEYS = ("run", "pytest", "pytest-each", "runner")
+
+_COUNT: Schema = {"type": "integer", "minimum": 1, "maximum": MAX_NODES}
+_ARGUMENTS = (STRING, {"type": "array", "items": STRING})
+
+_CHECKOUT = {
+    "git": flag("Also ship `.git`, with the history that the checkout has and without credentials or hooks."),
+    "submodules": flag("Also ship the submodules."),
+    "lfs": flag("Fetch Git LFS files, and ship them in place of their pointers."),
+    "include": listing("Files, folders or globs to ship although git ignores them."),
+    "repos": listing(
+        "Other repositories, fetched on the runner with the runner's own git credentials.",
+        record(
+            "A repository.",
+            {
+                "url": text("What `git clone` would be given."),
+                "path": text("Its folder in the nodes' checkout."),
+                "ref": text("A branch, tag or commit.", default="HEAD"),
+            },
+            required=["url", "path"],
+        ),
+    ),
+}
+
+_COVERAGE = {
+    "source": listing("Packages or folders to measure. Default: the project's coverage settings, else the checkout."),
+    "branch": {"type": "boolean", "description": "Measure branches. Default: the project's coverage settings, else on."},
+    "fail-under": number("Fail if the merged coverage is below this percentage.", maximum=100),
+}
+
+JOB_KEYS: dict[str, Schema] = {
+    "image": text("The container image. It needs `sh` and Python 3.9 or later. Unused on `local`."),
+    "nodes": either(
+        "How many nodes. A range makes the job elastic.",
+        _COUNT,
+        record(
+            "A range.",
+            {
+                "min": {**_COUNT, "description": "The job starts with this many nodes, and goes on while it has them."},
+                "max": {**_COUNT, "description": "The job takes in nodes up to this many."},
+            },
+            required=["min", "max"],
+        ),
+        default=1,
+    ),
+    "restarts": integer("How often an elastic job may restart its ranks.", maximum=1000, default=3),
+    "processes": integer("Ranks on each node. Default: the node's GPUs, else 1.", minimum=1, maximum=1024),
+    "launcher": {
+        "enum": ["torchrun", "plain", "none"],
+        "default": "torchrun",
+        "description": "`plain` sets torchrun's variables without PyTorch. `none` runs once per node and sets no "
+        "rank variables, for code that starts its own workers.",
+    },
+    "python": text("The Python version of an environment that uv makes on each node."),
+    "packages": listing("Requirements to install on each node."),
+    "index-url": text("The package index for `packages`."),
+    "pre": flag("Allow pre-releases among `packages`."),
+    "setup": text("A shell script, run once on each node before the ranks. What it exports reaches them."),
+    "run": text("A shell script, run once per rank."),
+    "pytest": either("Arguments for pytest, which runs on every rank in step.", *_ARGUMENTS),
+    "pytest-each": either(
+        "A list of tests, or a file with one test per line. Each test gets a fresh launch.",
+        WORDS,
+        {"type": "array", "items": WORDS, "minItems": 1},
+    ),
+    "pytest-args": either("More arguments for each launch of `pytest` or `pytest-each`.", *_ARGUMENTS),
+    "runner": text("A shell script, run once on the runner with access to the cluster and the pool."),
+    "allow-no-tests": flag("Pass when pytest collects no test or skips them all."),
+    "env": mapping("Environment variables.", propertyNames=VARIABLE),
+    "secrets": either(
+        "Names of secrets, or `{VARIABLE: SECRET_NAME}`. Their values come from the caller's environment.",
+        {"type": "array", "items": VARIABLE},
+        {"type": "object", "additionalProperties": VARIABLE, "propertyNames": VARIABLE},
+    ),
+    "checkout": either(
+        "What the nodes get beside the tracked files and the untracked ones that git does not ignore. Another "
+        "system's job file gets no checkout unless this is set.",
+        {"type": "boolean"},
+        record("Additions.", _CHECKOUT),
+    ),
+    "coverage": either(
+        "How coverage is measured, or `false`. It is off for another system's job file unless this is set.",
+        {"type": "boolean"},
+        record("Settings.", _COVERAGE),
+    ),
+    "outputs": listing("Files or globs to bring back from each node's checkout."),
+    "pod": {"type": "object", "description": "Merged over the pod template on Kubernetes."},
+    "timeout": duration("How long the job may run.", default="30m"),
+    "start-timeout": duration("How long to wait for the nodes, and then for the job to start on them.", default="15m"),
+    "silence-timeout": duration("End the job when no rank has printed anything for this long."),
+    "test-timeout": duration("How long one pytest test may run."),
+    "grace": duration("How long the other ranks may go on after one has failed.", default="15s"),
+    "infra-retries": integer("More tries after a failure of the infrastructure.", maximum=20, default=1),
+    "test-retries": integer("More tries after a failed test. A later pass counts as flaky.", maximum=20, default=0),
+    "keep": duration("Hold a failed job's nodes for this long."),
+}
+
+JOB = record("A job that muster runs on one or more nodes.", JOB_KEYS)
+DEFAULTS = record("Job keys for all of the suite's jobs. A job file's own keys win.", JOB_KEYS)

@@ -1,0 +1,72 @@
+"""Finds and reads muster.yml."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from muster.config import schema
+from muster.config.clusters import read_cluster, read_node_type
+from muster.config.location import find_config, repository_root
+from muster.config.matrix import MatrixReader
+from muster.config.model import LOCAL_CLUSTER, LOCAL_NODE_TYPE, Config, Suite
+from muster.config.parsing import parse_yaml
+from muster.config.source import Map, section
+from muster.config.suites import build_suite, suite_problems
+from muster.config.text import read_text
+from muster.config.validation import conform, in_file_order
+from muster.errors import BadInput, Problem
+
+
+def load_config(start: Path) -> Config:
+    """Raises BadInput with all of the file's mistakes. Job files are read when cells are planned."""
+    found = find_config(start)
+    if not found:
+        raise BadInput(f"there is no muster.yml in {repository_root(start)} or its .github; `muster init` writes one")
+    root, file = found
+    problems: list[Problem] = []
+    source = parse_yaml(read_text(root, file), file, problems)
+    # Keys that start with x- hold anchors, as in a Compose file.
+    source = Map(source.place, (entry for entry in source.items() if not entry[0].startswith("x-")))
+    keys = conform(source, schema.CONFIG, problems, unfilled=True)
+
+    clusters = {LOCAL_CLUSTER.name: LOCAL_CLUSTER}
+    for name, node in _entries(source, "clusters", problems).items():
+        clusters[name] = read_cluster(name, node, problems, unfilled=True)
+    node_types = {LOCAL_NODE_TYPE.name: LOCAL_NODE_TYPE}
+    for name, node in _entries(source, "node-types", problems).items():
+        node_types[name] = read_node_type(name, node, clusters, problems, unfilled=True)
+
+    suites = {name: section(section(source, "suites"), name) for name in section(source, "suites")}
+    reader = MatrixReader(root, {*node_types, *section(source, "node-types")}, problems)
+    matrices = {name: reader.read(section(node, "matrix")) for name, node in suites.items()}
+    problems += _suite_problems(suites)
+    if problems:
+        raise BadInput(*in_file_order(problems))
+    return Config(
+        root=root,
+        file=file,
+        clusters=clusters,
+        node_types=node_types,
+        suites={name: build_suite(name, keys["suites"][name], matrices[name], suites[name].place) for name in suites},
+        source=source,
+        action=keys.get("action"),
+        currency=keys.get("currency", Config.currency),
+        kinds=tuple(keys.get("kinds", ())),
+    )
+
+
+def _entries(source: Map, key: str, problems: list[Problem]) -> dict[str, Map]:
+    named = section(source, key)
+    if "local" in named:
+        problems.append(Problem("`local` is built in; choose another name", named["local"].place))
+    return {name: section(named, name) for name in named if name != "local"}
+
+
+def _suite_problems(suites: dict[str, Map]) -> list[Problem]:
+    problems: list[Problem] = []
+    by_slug: dict[str, str] = {}
+    for name, node in suites.items():
+        problems += suite_problems(node)
+        if (other := by_slug.setdefault(Suite(name).slug, name)) != name:
+            problems.append(Problem(f"would share its workflow file with `{other}`; rename one", node.place))
+    return problems

@@ -1,0 +1,107 @@
+"""A suite's matrix from its source: job globs expanded, and names checked."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from muster.config.model import AxisValue, Combination, Matrix
+from muster.config.paths import find_files
+from muster.config.placeholders import holds_placeholder
+from muster.config.source import Map, Node, Seq, Text, as_text, items
+from muster.config.suggest import hint
+from muster.errors import BadInput, Problem
+
+JOB = "job"
+NODE_TYPE = "node-type"
+_RULES = ("include", "exclude")
+_MISSPELLINGS = {
+    **dict.fromkeys(("nodetype", "nodetypes"), NODE_TYPE),
+    **dict.fromkeys(("job", "jobs"), JOB),
+    **dict.fromkeys(("include", "includes"), "include"),
+    **dict.fromkeys(("exclude", "excludes"), "exclude"),
+}
+
+
+def covers(wanted: AxisValue, value: AxisValue | None) -> bool:
+    """As on GitHub, an object in `exclude` or `include` need not repeat all of a value's keys."""
+    if isinstance(wanted, dict) and isinstance(value, dict):
+        return all(covers(each, value.get(key)) for key, each in wanted.items())
+    return wanted == value
+
+
+class MatrixReader:
+    """Skips what has the wrong shape, which the schema reports."""
+
+    def __init__(self, root: Path, node_types: Collection[str], problems: list[Problem]) -> None:
+        self._root = root
+        self._node_types = node_types
+        self._problems = problems
+
+    def read(self, source: Map) -> Matrix:
+        axes = {name: self._axis(name, node) for name, node in source.items() if name not in _RULES}
+        include, exclude = ([each for each in items(source.get(rule)) if isinstance(each, Map)] for rule in _RULES)
+        return Matrix(
+            axes,
+            include=tuple(each for entry in include for each in self._entries(entry)),
+            exclude=tuple(each for entry in exclude for each in self._exclusions(entry, axes)),
+        )
+
+    def _axis(self, name: str, node: Node) -> tuple[AxisValue, ...]:
+        self._check_name(name, node)
+        written: set[str] = set()
+        values: dict[str, AxisValue] = {}
+        for item in items(node):
+            if _identity(as_text(item)) in written:
+                self._problems.append(Problem("is listed twice; keep one", item.place))
+            written.add(_identity(as_text(item)))
+            if not isinstance(item, Seq):
+                values.update((_identity(value), value) for value in self._values(name, item))
+        return tuple(values.values())
+
+    def _check_name(self, name: str, node: Node) -> None:
+        meant = _MISSPELLINGS.get(name.lower().replace("_", "").replace("-", ""), name)
+        if meant != name:
+            self._problems.append(Problem(f"would be an axis with no meaning; did you mean `{meant}`?", node.place))
+
+    def _values(self, name: str, node: Node) -> list[AxisValue]:
+        try:
+            if holds_placeholder(node):
+                raise BadInput(Problem("a matrix cannot hold placeholders; use them in the job", node.place))
+            if name not in (JOB, NODE_TYPE):
+                return [as_text(node)]
+            if not isinstance(node, Text):
+                raise BadInput(Problem(f"must be one {'path' if name == JOB else 'name'}", node.place))
+            if name == JOB:
+                return list(find_files(self._root, node, node.place))
+            if node not in self._node_types:
+                raise BadInput(Problem(f"there is no node type `{node}`; {hint(node, self._node_types)}", node.place))
+            return [str(node)]
+        except BadInput as error:
+            self._problems += error.problems
+            return []
+
+    def _entries(self, entry: Map) -> list[Combination]:
+        """One for each file that its `job` names."""
+        entries: list[Combination] = [{}]
+        for name, node in entry.items():
+            self._check_name(name, node)
+            values = self._values(name, node)
+            entries = [{**each, name: value} for each in entries for value in values]
+        return entries
+
+    def _exclusions(self, entry: Map, axes: dict[str, tuple[AxisValue, ...]]) -> list[Combination]:
+        entries = self._entries(entry)
+        for name, node in entry.items():
+            if name not in axes:
+                advice = hint(name, axes) if axes else "`exclude` does not apply to `include`"
+                self._problems.append(Problem(f"is not an axis; {advice}", node.place))
+            elif entries and axes[name] and not any(covers(e[name], v) for e in entries for v in axes[name]):
+                texts = [value for value in axes[name] if isinstance(value, str)]
+                advice = hint(node, texts) if isinstance(node, Text) and texts else "give one of the axis's values"
+                self._problems.append(Problem(f"excludes nothing; {advice}", node.place))
+        return entries
+
+
+def _identity(value: AxisValue) -> str:
+    return repr(sorted(value.items(), key=lambda each: each[0]) if isinstance(value, dict) else value)

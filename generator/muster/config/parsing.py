@@ -1,0 +1,123 @@
+"""YAML text into source values, with messages for the mistakes that people make."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
+
+from muster.config.source import Map, Node, Seq, Text, items
+from muster.errors import BadInput, Place, Problem
+
+MAX_VALUES = 50_000  # in one file, with aliases expanded
+MAX_DEPTH = 50
+
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_QUOTED = r"""\"(?:[^"\\]|\\.)*\"|'[^']*'"""
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep; does an alias refer to itself?"
+
+
+def parse_yaml(text: str, file: str, problems: list[Problem]) -> Map:
+    """Raises BadInput if nothing can be made of the text. Lesser mistakes are added to `problems`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # YAML allows an anchor's name to be used again
+            documents = list(YAML(typ="safe", pure=True).compose_all(text))
+    except YAMLError as error:
+        raise BadInput(_syntax_problem(error, text, file)) from error
+    except RecursionError as error:
+        raise BadInput(Problem(_TOO_DEEP, Place(file))) from error
+    except (ValueError, OverflowError, AssertionError) as error:  # an escape or a %YAML version out of range
+        raise BadInput(Problem(f"is not valid YAML: {error}", Place(file))) from error
+    documents = [each for each in documents if not (isinstance(each, ScalarNode) and each.value == "")]
+    if not documents:
+        raise BadInput(Problem("is empty", Place(file)))
+    if len(documents) > 1:
+        place = Place(file, documents[1].start_mark.line + 1)
+        raise BadInput(Problem("a second YAML document starts here; remove the `---` above, or split the file", place))
+    top = _Reader(file, problems).read(documents[0], documents[0].start_mark.line + 1, "", 0)
+    if not isinstance(top, Map):
+        raise BadInput(Problem("must hold lines of the form `key: value`", top.place))
+    return top
+
+
+class _Reader:
+    def __init__(self, file: str, problems: list[Problem]) -> None:
+        self._file = file
+        self._problems = problems
+        self._values = 0
+
+    def read(self, node: Any, line: int, key: str, depth: int) -> Node:
+        place = Place(self._file, line, key)
+        self._values += 1
+        if self._values > MAX_VALUES:
+            message = f"holds more than {MAX_VALUES:,} values once its aliases are expanded"
+            raise BadInput(Problem(message, Place(self._file)))
+        if depth > MAX_DEPTH:
+            raise BadInput(Problem(_TOO_DEEP, Place(self._file, line)))
+        tag = str(node.tag)
+        if not tag.startswith(_STANDARD_TAG):
+            self._problems.append(Problem(f"YAML reads {tag} as a tag; put the value in quotes", place))
+        if isinstance(node, MappingNode):
+            return self._mapping(node, place, depth)
+        if isinstance(node, SequenceNode):
+            numbered = enumerate(node.value)
+            return Seq(place, (self.read(each, each.start_mark.line + 1, f"{key}[{n}]", depth + 1) for n, each in numbered))
+        if re.search("[\0\ud800-\udfff]", node.value):
+            self._problems.append(Problem("has an escape that is not a character; write the character itself", place))
+        return Text(node.value, place, quoted=bool(node.style))
+
+    def _mapping(self, node: Any, place: Place, depth: int) -> Map:
+        result = Map(place)
+        own: dict[str, int] = {}
+        for key_node, value_node in node.value:
+            line = key_node.start_mark.line + 1
+            if not isinstance(key_node, ScalarNode):
+                message = "a key must be text; put a value that starts with { or [ in quotes"
+                self._problems.append(Problem(message, Place(self._file, line, place.key)))
+            elif str(key_node.tag) == f"{_STANDARD_TAG}merge":
+                self._merge(result, self.read(value_node, line, place.key, depth + 1))
+            else:
+                name = key_node.value
+                value = self.read(value_node, line, f"{place.key}.{name}" if place.key else name, depth + 1)
+                if name in own:
+                    self._problems.append(Problem(f"is already set on line {own[name]}; keep one", value.place))
+                own[name] = line
+                result[name] = value
+        return result
+
+    def _merge(self, into: Map, merged: Node) -> None:
+        for mapping in items(merged):
+            if isinstance(mapping, Map):
+                into.update({key: value for key, value in mapping.items() if key not in into})
+            else:
+                self._problems.append(Problem("`<<` merges mappings only, as in `<<: *base`", merged.place))
+
+
+def _syntax_problem(error: Any, text: str, file: str) -> Problem:
+    lines = text.split("\n")
+    if not hasattr(error, "problem_mark"):
+        place = Place(file, text.count("\n", 0, error.position) + 1)
+        return Problem(f"holds the control character U+{error.character:04X}; remove it", place)
+    marks = [mark for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
+    number = marks[0].line if marks else 0
+    line, column = lines[number], marks[0].column if marks else 0
+    bare = re.sub(_QUOTED, "", line)
+    if "\t" in line[: column + 1]:
+        message = "has a tab; YAML is indented and spaced with spaces only"
+    elif "\xa0" in line[: column + 1]:
+        message = "has a no-break space, as text pasted from a web page does; replace it with a space"
+    elif "${{" in bare and ("flow" in (error.context or "") or re.search(r"[\[{].*\$\{\{", bare)):
+        message = 'inside { } or [ ], a value with a placeholder needs quotes, as in {name: "${{ matrix.name }}"}'
+    elif "alias" in f"{error.context} {error.problem}":
+        message = f"{error.problem}; put a value that starts with * in quotes"
+    elif "mapping values are not allowed" in (error.problem or ""):
+        message = "has a `: ` where no key can start; check the indentation, or put the value in quotes"
+    else:
+        context = f" ({error.context} that starts on line {marks[-1].line + 1})" if error.context and marks else ""
+        message = f"is not valid YAML: {error.problem}{context}"
+    return Problem(message, Place(file, number + 1))

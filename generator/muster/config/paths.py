@@ -1,0 +1,50 @@
+"""Paths and globs as people type them, relative to the repository's root."""
+
+from __future__ import annotations
+
+import glob
+import os
+import posixpath
+import unicodedata
+from pathlib import Path
+
+from muster.config.suggest import nearest
+from muster.errors import BadInput, Place, Problem
+
+
+def normalise(path: str, place: Place | None = None) -> str:
+    """Raises BadInput for a path that leaves the repository."""
+    normal = posixpath.normpath(path.replace("\\", "/"))
+    if normal.startswith(("/", "../", "~/")) or normal == "..":
+        raise BadInput(Problem(f"`{path}` is outside the repository; paths start at the repository's root", place))
+    return normal
+
+
+def matching(root: Path, pattern: str) -> list[str]:
+    """The paths that a normalised path or glob names, sorted. An accent may be one character or two."""
+    for form in dict.fromkeys([pattern, unicodedata.normalize("NFC", pattern), unicodedata.normalize("NFD", pattern)]):
+        if os.path.lexists(root / form):
+            return [form]
+        if found := glob.glob(form, root_dir=root, recursive=True):
+            return sorted({posixpath.normpath(each) for each in found})
+    return []
+
+
+def find_files(root: Path, pattern: str, place: Place | None) -> list[str]:
+    """Raises BadInput unless the path or glob names at least one file."""
+    normal = normalise(pattern, place)
+    found = matching(root, normal)
+    if files := [each for each in found if os.path.isfile(root / each)]:
+        return files
+    if found == [normal] and os.path.isdir(root / normal):
+        raise BadInput(Problem(f"`{pattern}` is a folder; name its files, as in {normal}/*.yml", place))
+    raise BadInput(Problem(f"no file matches `{pattern}`; {_advice(root, normal)}", place))
+
+
+def _advice(root: Path, pattern: str) -> str:
+    stem, extension = posixpath.splitext(pattern)
+    other = stem + {".yml": ".yaml", ".yaml": ".yml"}.get(extension, extension)
+    neighbours = matching(root, posixpath.join(posixpath.dirname(pattern), "*"))
+    if close := other if other != pattern and matching(root, other) else nearest(pattern, neighbours):
+        return f"did you mean `{close}`?"
+    return "paths start at the repository's root"

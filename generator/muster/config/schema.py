@@ -1,0 +1,183 @@
+"""The keys of muster.yml. Validation, editor completion and the reference page all come from these."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from muster import providers
+from muster.config.job_schema import DEFAULTS
+from muster.config.keys import (
+    STRING,
+    VARIABLE,
+    WORDS,
+    Schema,
+    either,
+    flag,
+    integer,
+    listing,
+    mapping,
+    number,
+    record,
+    text,
+)
+
+NAME: Schema = {
+    "type": "string",
+    "maxLength": 60,
+    "pattern": r"^[^\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa0][^\x00-\x1f\x21-\x2c\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa0]*$",
+    "patternErrorMessage": "a name starts with a letter or a digit, and may also have spaces, dots, - and _",
+}
+IDENTIFIER: Schema = {
+    "type": "string",
+    "pattern": r"^[A-Za-z_][A-Za-z0-9_-]*$",
+    "patternErrorMessage": "use letters, digits, - and _, and start with a letter",
+}
+
+_BRANCH_FILTERS = {
+    "branches": listing("Only these branches."),
+    "branches-ignore": listing("All branches but these."),
+}
+_PATH_FILTERS = {
+    "paths": listing("Only when one of these files changed. A required check then stays pending otherwise."),
+    "paths-ignore": listing("Not when only these files changed."),
+}
+_TAG_FILTERS = {"tags": listing("Only these tags."), "tags-ignore": listing("All tags but these.")}
+_TRIGGERS = {
+    "push": record("Run on a push, with GitHub's filters.", _BRANCH_FILTERS | _TAG_FILTERS | _PATH_FILTERS),
+    "pull_request": record(
+        "Run on a pull request, with GitHub's filters.",
+        {"label": text("Only while the pull request has this label.")} | _BRANCH_FILTERS,
+    ),
+    "merge_group": record("Run in the merge queue.", {}),
+    "schedule": listing(
+        "`hourly`, `nightly`, `weekly` or cron lines, in UTC.",
+        {"anyOf": [WORDS, record("As GitHub writes it.", {"cron": text("A cron line.")}, required=["cron"])]},
+        minItems=1,
+    ),
+    "workflow_call": record("Let other workflows call this one.", {}),
+    "workflow_dispatch": record("Run by hand. This is always on.", {}),
+}
+
+_COMBINATIONS: Schema = {"type": "object", "minProperties": 1, "propertyNames": IDENTIFIER}
+_AXIS: Schema = {"type": "array", "minItems": 1, "items": {"type": ["string", "object"]}}
+_MATRIX: Schema = {
+    "type": "object",
+    "description": "Any axes, each a list of texts or objects. Each combination is a cell.",
+    "properties": {
+        "job": listing("Job files, or globs for them. Without it, `defaults` describe the job.", minItems=1),
+        "node-type": listing("Names from `node-types`.", minItems=1, default="local"),
+        "include": listing("Additions to cells, or further cells, by GitHub's rules.", _COMBINATIONS),
+        "exclude": listing("Combinations to leave out, by GitHub's rules.", _COMBINATIONS),
+    },
+    "additionalProperties": _AXIS,
+    "propertyNames": IDENTIFIER,
+}
+
+_INPUT = {
+    "default": {**STRING, "description": "The value when none is given. Default: the first option, else empty."},
+    "description": text("Shown in the dispatch form."),
+    "options": listing("The only values allowed."),
+}
+_CODECOV = {
+    "flags": listing("Codecov flags for the upload."),
+    "token-secret": {**VARIABLE, "description": "The secret that holds the token.", "default": "CODECOV_TOKEN"},
+}
+_STEP: Schema = {"type": "object", "minProperties": 1}
+_RUNNER_GROUP = {"group": text("A runner group."), "labels": listing("Labels within it.")}
+
+SUITE = record(
+    "A matrix of jobs, with one workflow and one check.",
+    {
+        "on": either(
+            "When the workflow runs: events, or events with their filters. It can always be run by hand.",
+            {"type": "array", "items": {"enum": [name for name in _TRIGGERS if name != "schedule"]}},
+            record("Events.", _TRIGGERS),
+        ),
+        "matrix": _MATRIX,
+        "defaults": DEFAULTS,
+        "inputs": mapping(
+            "Values for `${{ muster.inputs.NAME }}`, from the dispatch form, a calling workflow or `--input`.",
+            record("An input.", _INPUT),
+            propertyNames=IDENTIFIER,
+        ),
+        "max-parallel": integer("The most lanes that run at once.", minimum=1),
+        "reuse": flag("Run cells that need the same nodes in turn on one pool."),
+        "budget": number("Refuse a run whose worst-case cost is above this."),
+        "codecov": either("Upload the merged coverage to Codecov.", {"type": "boolean"}, record("Settings.", _CODECOV)),
+        "runs-on": either(
+            "The GitHub runner of every job.",
+            WORDS,
+            {"type": "array", "items": WORDS, "minItems": 1},
+            record("A group.", _RUNNER_GROUP),
+            default="ubuntu-24.04",
+        ),
+        "environment": text("The GitHub environment of the jobs that create nodes."),
+        "cleanup-environment": text("The GitHub environment of cleanup and sweep. It must not need a reviewer."),
+        "steps": record(
+            "Your own GitHub steps in each test job.",
+            {"before": listing("Before the nodes are requested.", _STEP), "after": listing("After the job.", _STEP)},
+        ),
+    },
+)
+
+CLUSTER_KEYS: dict[str, Schema] = {
+    "provider": {"enum": list(providers.known()), "description": "What kind of cluster it is."},
+    "namespace": text(
+        "The Kubernetes namespace of the jobs.",
+        pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$",
+        patternErrorMessage="use at most 63 lower-case letters, digits and inner hyphens",
+    ),
+}
+
+_TOLERATION = {
+    "key": text("The taint's key."),
+    "operator": {"enum": ["Equal", "Exists"], "description": "How to compare.", "default": "Equal"},
+    "value": {**STRING, "description": "The taint's value."},
+    "effect": {"enum": ["NoSchedule", "PreferNoSchedule", "NoExecute"], "description": "Default: all effects."},
+    "tolerationSeconds": integer("How long a `NoExecute` taint is tolerated."),
+}
+NODE_TYPE_KEYS: dict[str, Schema] = {
+    "cluster": text("A name from `clusters`."),
+    "machine": listing("Machine types for a pool made for the run, best first. Without it: nodes already there."),
+    "gpus": integer("GPUs on each node.", maximum=1024, default=0),
+    "gpu-resource": text("The Kubernetes resource that stands for a GPU.", default="nvidia.com/gpu"),
+    "spot": {
+        "enum": [True, False, "prefer"],
+        "default": False,
+        "description": "Use spot machines. `prefer` falls back to on-demand ones.",
+    },
+    "selector": mapping("Labels of the nodes to use."),
+    "tolerations": listing("Kubernetes tolerations for the job's pods.", record("A toleration.", _TOLERATION)),
+    "price-per-hour": number("What one node costs at most, for `plan`, `budget` and the summary."),
+}
+
+# A cluster's and a node type's keys depend on the provider, so `cluster` and `node_type` below check them.
+_BY_PROVIDER: Schema = {"type": "object"}
+
+CONFIG = record(
+    "muster's configuration.",
+    {
+        "action": text("Where workflows find muster's actions: `OWNER/REPO@REF` or `./path`. Default: a copy."),
+        "currency": text("The unit of prices and budgets.", default="USD", maxLength=8),
+        "clusters": mapping("Clusters by name. `local` always exists.", _BY_PROVIDER, propertyNames=NAME),
+        "node-types": mapping("Kinds of node by name. `local` always exists.", _BY_PROVIDER, propertyNames=NAME),
+        "suites": mapping("Suites by name.", SUITE, propertyNames=NAME, minProperties=1),
+    },
+    required=["suites"],
+)
+
+
+@cache
+def cluster(provider: str | None) -> Schema:
+    """With no provider: the keys of any."""
+    infos = [info for name, info in providers.known().items() if provider in (None, name)]
+    keys = {key: schema for info in infos for key, schema in info.cluster_keys.items()}
+    required = infos[0].required_keys if provider else ()
+    return record("A cluster.", CLUSTER_KEYS | (keys if provider else dict.fromkeys(keys, {})), ["provider", *required])
+
+
+@cache
+def node_type(provider: str | None) -> Schema:
+    infos = [info for name, info in providers.known().items() if provider in (None, name)]
+    keys = {key: schema for info in infos for key, schema in info.node_type_keys.items()}
+    return record("A kind of node.", NODE_TYPE_KEYS | (keys if provider else dict.fromkeys(keys, {})), ["cluster"])

@@ -1,0 +1,72 @@
+"""Values as they stand in a file: every scalar is its source text, and every value knows its place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from muster.errors import Place
+
+
+class Text(str):
+    """A scalar. `quoted`: it is text whatever it looks like."""
+
+    place: Place
+    quoted: bool
+
+    def __new__(cls, text: str, place: Place, quoted: bool = False) -> Text:
+        self = super().__new__(cls, text)
+        self.place = place
+        self.quoted = quoted
+        return self
+
+    @property
+    def is_null(self) -> bool:
+        return not self.quoted and self in ("", "~", "null", "Null", "NULL")
+
+
+class Map(dict[str, "Node"]):
+    def __init__(self, place: Place, entries: Iterable[tuple[str, Node]] = ()) -> None:
+        super().__init__(entries)
+        self.place = place
+
+
+class Seq(list["Node"]):
+    def __init__(self, place: Place, items: Iterable[Node] = ()) -> None:
+        super().__init__(items)
+        self.place = place
+
+
+Node = Text | Map | Seq
+
+
+def locate(node: Node, *path: str | int) -> Place:
+    """The place of the value at `path`, or of the nearest one above it."""
+    for step in path:
+        if isinstance(node, Map) and step in node:
+            node = node[str(step)]
+        elif isinstance(node, Seq) and isinstance(step, int) and step < len(node):
+            node = node[step]
+        elif step != 0:  # a single value may stand for a list
+            break
+    return node.place
+
+
+def section(node: Node, key: str) -> Map:
+    """The mapping under `key`; an empty one if there is none."""
+    found = node.get(key) if isinstance(node, Map) else None
+    return found if isinstance(found, Map) else Map(locate(node, key))
+
+
+def items(node: Node | None) -> list[Node]:
+    """A list's items. A single value is a list of one."""
+    if node is None or (isinstance(node, Text) and node.is_null):
+        return []
+    return node if isinstance(node, Seq) else [node]
+
+
+def as_text(node: Node) -> Any:
+    """Plain dicts, lists and strings."""
+    if isinstance(node, Map):
+        return {key: as_text(value) for key, value in node.items()}
+    return [as_text(item) for item in node] if isinstance(node, Seq) else str(node)

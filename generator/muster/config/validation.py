@@ -1,0 +1,120 @@
+"""Checks source values against a schema, and says each mistake in the user's terms."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from jsonschema import Draft7Validator, FormatChecker, ValidationError
+
+from muster.config.coercion import coerce
+from muster.config.durations import parse_duration
+from muster.config.keys import Schema, forms, type_of, types
+from muster.config.placeholders import has_placeholder
+from muster.config.source import Node, locate
+from muster.config.suggest import hint, nearest
+from muster.errors import Problem
+
+_TYPE_NAMES = {
+    "string": "text",
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "array": "a list",
+    "object": "a mapping of keys to values",
+    "null": "nothing",
+}
+_FORMATS = FormatChecker(formats=())
+
+
+@_FORMATS.checks("time-span", raises=ValueError)
+def _is_duration(value: object) -> bool:
+    return not isinstance(value, str) or parse_duration(value) >= 0
+
+
+def conform(node: Node, schema: Schema, problems: list[Problem], *, unfilled: bool = False) -> Any:
+    """The value in the schema's types. `unfilled`: values that still hold a placeholder are checked later."""
+    value = coerce(node, schema)
+    for found in Draft7Validator(schema, format_checker=_FORMATS).iter_errors(value):
+        for error in _causes(found):
+            if not (unfilled and isinstance(error.instance, str) and has_placeholder(error.instance)):
+                problems.extend(_explain(error, node))
+    return value
+
+
+def in_file_order(problems: list[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda each: (each.place.file, each.place.line or 0) if each.place else ("", 0))
+
+
+def _causes(error: ValidationError) -> Iterator[ValidationError]:
+    """Of several allowed forms, the one with the value's type is the one that was meant."""
+    meant = [
+        cause
+        for cause in error.context or ()
+        for form in [error.validator_value[cause.relative_schema_path[0]]]  # type: ignore[index]
+        if any(type_of(error.instance) in types(each) for each in forms(form))
+    ]
+    if not meant:
+        yield error
+    for cause in meant:
+        if cause.relative_schema_path[0] == meant[0].relative_schema_path[0]:
+            yield from _causes(cause)
+
+
+def _explain(error: ValidationError, node: Node) -> Iterator[Problem]:
+    path = list(error.absolute_path)
+    schema: Any = error.schema
+    value: Any = error.instance
+    known = schema.get("properties", {}) if isinstance(schema, dict) else {}
+    if error.validator == "additionalProperties":
+        for key in (key for key in value if key not in known):
+            advice = "put a space after the colon" if ":" in key else hint(key, known)
+            yield Problem(f"unknown key; {advice}", locate(node, *path, key))
+    elif error.validator == "required":
+        misspelt = {nearest(key, known) for key in value if key not in known}
+        for key in (key for key in schema["required"] if key not in value and key not in misspelt):
+            about = known.get(key, {}).get("description")
+            yield Problem(f"needs `{key}`" + (f": {about}" if about else ""), locate(node, *path))
+    elif "propertyNames" in error.absolute_schema_path:
+        yield Problem(_message(error), locate(node, *path, value))
+    else:
+        yield Problem(_message(error), locate(node, *path))
+
+
+def _message(error: ValidationError) -> str:
+    schema: Any = error.schema
+    rule: Any = error.validator_value
+    value = error.instance
+    shown = _show(value)
+    if value is None:
+        return 'has no value; give it one (empty text is ""), or remove the key'
+    match error.validator:
+        case "type" | "anyOf" | "oneOf" if error.validator == "type" or "type" not in schema:
+            wanted = dict.fromkeys(_TYPE_NAMES[name] for form in forms(schema) for name in types(form))
+            quote = "; put text that holds `: ` in quotes" if "text" in wanted and isinstance(value, dict) else ""
+            return f"must be {' or '.join(wanted)}, not {shown}{quote}"
+        case "anyOf" | "oneOf" if all("required" in form for form in rule):
+            return "needs one of " + ", ".join(" with ".join(f"`{key}`" for key in form["required"]) for form in rule)
+        case "enum" | "const":
+            allowed = rule if error.validator == "enum" else [rule]
+            names = [each if isinstance(each, str) else json.dumps(each) for each in allowed]
+            return f"cannot be {shown}; {hint(str(value), names)}"
+        case "format":
+            return str(error.cause)
+        case "pattern":
+            return f"{shown} will not do; {schema.get('patternErrorMessage', f'it must match {rule}')}"
+        case "minimum" | "maximum":
+            return f"must be at {'least' if error.validator == 'minimum' else 'most'} {rule}, not {shown}"
+        case "minLength" | "minItems" | "minProperties" if rule == 1:
+            return "must not be empty"
+        case "maxLength":
+            return f"must have at most {rule} characters"
+    return error.message
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return _TYPE_NAMES[type_of(value)]
+    text = value if isinstance(value, str) else json.dumps(value)
+    return f"`{text if len(text) <= 60 else text[:57] + '...'}`"

@@ -1,0 +1,86 @@
+"""muster's own job file, once its keys are validated."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from muster.agent.spec import Role
+from muster.config.job_schema import COMMAND_KEYS
+from muster.config.paths import find_files
+from muster.config.source import Map, locate
+from muster.errors import BadInput, Problem
+from muster.jobfiles.model import AgentJob, Job, Nodes, RunnerScript, Workload
+from muster.jobfiles.pytest_lists import normalise_test, read_test_list
+from muster.jobfiles.settings import read_nodes, read_settings
+
+ELASTIC_RESTARTS = 3
+
+
+def read_native(root: Path, file: str | None, keys: Mapping[str, Any], source: Map) -> Job:
+    nodes = read_nodes(keys, source) or Nodes()
+    return Job(file, _workload(root, keys, source, nodes), nodes, read_settings(keys, source))
+
+
+def contradictions(source: Map, own: Map) -> Iterator[Problem]:
+    """Keys that do not go together. A default that this job has no use for is no mistake, unlike one of its `own`."""
+    commands = [key for key in COMMAND_KEYS if key in source]
+    for key in commands[1:]:
+        yield Problem(f"cannot stand beside `{commands[0]}`; a job has one command", locate(source, key))
+    tests = "pytest" in source or "pytest-each" in source
+    launcher = source.get("launcher", "torchrun")
+    if isinstance(source.get("nodes"), Map):
+        if launcher in ("plain", "none"):
+            yield Problem("an elastic job needs `launcher: torchrun`", locate(source, "launcher"))
+        if tests:
+            message = "pytest needs the same ranks from start to end; give a fixed number, or use `run`"
+            yield Problem(message, locate(source, "nodes"))
+    elif "restarts" in own:
+        message = "only an elastic job restarts; write `nodes: {min: 2, max: 4}`, or use `test-retries`"
+        yield Problem(message, locate(source, "restarts"))
+    for key in ("pytest-args", "test-timeout", "allow-no-tests"):
+        if key in own and commands and not tests:
+            yield Problem(f"applies to `pytest` and `pytest-each`, not to `{commands[0]}`", locate(source, key))
+    if str(source.get("checkout")).lower() in ("false", "no", "off"):
+        yield Problem("muster's own jobs always run in the checkout; remove this key", locate(source, "checkout"))
+
+
+def _workload(root: Path, keys: Mapping[str, Any], source: Map, nodes: Nodes) -> Workload:
+    if "runner" in keys:
+        return RunnerScript(keys["runner"])
+    if "run" in keys:
+        role = Role(nodes.max, script=keys["run"])
+    else:
+        each = "pytest-each" in keys
+        launches = [[test] for test in _tests(root, keys, source)] if each else [_arguments(keys, source, "pytest")]
+        role = Role(nodes.max, pytest=[launch + _arguments(keys, source, "pytest-args") for launch in launches])
+    return AgentJob(
+        roles=(role,),
+        image=keys.get("image"),
+        launcher=keys.get("launcher", "torchrun"),
+        processes=keys.get("processes"),
+        restarts=keys.get("restarts", ELASTIC_RESTARTS) if nodes.elastic else 0,
+    )
+
+
+def _arguments(keys: Mapping[str, Any], source: Map, key: str) -> list[str]:
+    written = keys.get(key, [])
+    try:
+        arguments = written if isinstance(written, list) else shlex.split(written.replace("\\\n", " "))
+    except ValueError as error:
+        raise BadInput(Problem(f"cannot be split into arguments: {str(error).lower()}", locate(source, key))) from error
+    if arguments[:1] == ["pytest"] or arguments[1:3] == ["-m", "pytest"]:
+        raise BadInput(Problem("holds only pytest's arguments; leave out the command itself", locate(source, key)))
+    return arguments
+
+
+def _tests(root: Path, keys: Mapping[str, Any], source: Map) -> list[str]:
+    written = keys["pytest-each"]
+    if isinstance(written, list):
+        return list(dict.fromkeys(map(normalise_test, written)))
+    if "::" in written or written.endswith(".py"):
+        return [normalise_test(written)]
+    files = find_files(root, written, locate(source, "pytest-each"))
+    return list(dict.fromkeys(test for file in files for test in read_test_list(root, file)))

@@ -1,0 +1,82 @@
+"""Validated job keys into the parts of a Job that every kind of job file has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from muster.config.durations import parse_duration
+from muster.config.paths import normalise
+from muster.config.source import Map, locate
+from muster.errors import BadInput, Problem
+from muster.jobfiles.model import Checkout, Coverage, Nodes, Repository, Settings
+
+_LIMITS = ("timeout", "start-timeout", "silence-timeout", "test-timeout")
+_AS_WRITTEN = ("setup", "python", "index-url", "pre", "env", "expect", "pod", "allow-no-tests")
+
+
+def read_nodes(keys: Mapping[str, Any], source: Map) -> Nodes | None:
+    nodes = keys.get("nodes")
+    if not isinstance(nodes, dict):
+        return Nodes(nodes, nodes) if nodes else None
+    if nodes["min"] > nodes["max"]:
+        raise BadInput(Problem("`min` must not be above `max`", locate(source, "nodes")))
+    return Nodes(nodes["min"], nodes["max"], elastic=True)
+
+
+def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
+    given = {key: keys[key] for key in (*_AS_WRITTEN, "infra-retries", "test-retries") if key in keys}
+    given |= {key: parse_duration(keys[key]) for key in (*_LIMITS, "grace", "keep") if key in keys}
+    secrets = keys.get("secrets", {})
+    if isinstance(secrets, list):
+        secrets = {name: name for name in secrets}
+    problems = [Problem("must be longer than 0s", locate(source, key)) for key in _LIMITS if given.get(key) == 0]
+    problems += [
+        Problem("is also in `secrets`; keep one", locate(source, "env", name))
+        for name in keys.get("env", ())
+        if name in secrets
+    ]
+    if problems:
+        raise BadInput(*problems)
+    return Settings(
+        checkout=_checkout(keys.get("checkout", True), source),
+        coverage=_coverage(keys.get("coverage", True)),
+        secrets=secrets,
+        packages=tuple(keys.get("packages", ())),
+        outputs=_paths(keys.get("outputs", ()), source, "outputs"),
+        **{key.replace("-", "_"): value for key, value in given.items()},
+    )
+
+
+def _paths(written: list[str], source: Map, *path: str) -> tuple[str, ...]:
+    return tuple(normalise(each, locate(source, *path, index)) for index, each in enumerate(written))
+
+
+def _checkout(written: Any, source: Map) -> Checkout | None:
+    if isinstance(written, bool):
+        return Checkout() if written else None
+    repos = []
+    for index, each in enumerate(written.get("repos", ())):
+        place = locate(source, "checkout", "repos", index, "path")
+        path = normalise(each["path"], place)
+        if path == "." or ".git" in path.split("/"):
+            raise BadInput(Problem("must be a new folder in the checkout", place))
+        repos.append(Repository(each["url"], path, each.get("ref")))
+    return Checkout(
+        git=written.get("git", False),
+        submodules=written.get("submodules", False),
+        lfs=written.get("lfs", False),
+        include=_paths(written.get("include", ()), source, "checkout", "include"),
+        repos=tuple(repos),
+    )
+
+
+def _coverage(written: Any) -> Coverage | None:
+    if isinstance(written, bool):
+        return Coverage() if written else None
+    return Coverage(
+        source=tuple(written.get("source", ())),
+        branch=written.get("branch"),
+        fail_under=written.get("fail-under"),
+        after_marker=written.get("after-marker"),
+    )

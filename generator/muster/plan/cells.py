@@ -1,0 +1,83 @@
+"""A combination of the matrix into a Cell: its node type, cluster and job, with placeholders replaced."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from muster import providers
+from muster.config.clusters import read_cluster, read_node_type
+from muster.config.matrix import JOB, NODE_TYPE
+from muster.config.model import LOCAL_CLUSTER, LOCAL_NODE_TYPE, ClusterConfig, Combination, Config, NodeType
+from muster.config.placeholders import Placeholders, holds_placeholder
+from muster.config.source import Map, section
+from muster.context import RunContext
+from muster.errors import BadInput, Place, Problem
+from muster.jobfiles.load import JobReader
+from muster.jobfiles.model import AgentJob
+from muster.plan.model import Cell, Selection
+from muster.plan.selecting import Slot
+
+
+class CellBuilder:
+    def __init__(self, config: Config, selection: Selection, context: RunContext) -> None:
+        self._config = config
+        self._selection = selection
+        self._context = context
+        self._jobs = JobReader(config)
+
+    def build(self, slot: Slot, siblings: list[Combination]) -> Cell:
+        context, local = self._context, self._selection.local
+        values: dict[str, Any] = {
+            "sha": context.sha,
+            "short-sha": context.sha[:7],
+            "run": context.run,
+            "cell": slot.id,
+            "inputs": {name: context.inputs.get(name, each.default) for name, each in slot.suite.inputs.items()},
+        }
+        name = str(slot.value(NODE_TYPE))
+        node_type, cluster = self._hardware(name, Placeholders(slot.matrix, values, siblings))
+        if local:
+            node_type, cluster = LOCAL_NODE_TYPE, LOCAL_CLUSTER
+        values |= {"gpus": str(node_type.gpus), "namespace": cluster.namespace or "default"}
+
+        file = slot.matrix.get(JOB)
+        defaults = section(section(section(self._config.source, "suites"), slot.suite.name), "defaults")
+        job = self._jobs.read(
+            str(file) if file else None, defaults, Placeholders(slot.matrix, values, siblings), cluster.provider
+        )
+        if isinstance(job.workload, AgentJob) and not job.workload.image and _needs_image(cluster):
+            place = Place(job.file) if job.file else defaults.place
+            raise BadInput(Problem(f"needs an `image` to run on node type {name}; only `local` needs none", place))
+        if self._selection.keep is not None:
+            job = replace(job, settings=replace(job.settings, keep=self._selection.keep))
+        return Cell(slot.id, slot.suite.name, slot.matrix, cluster, node_type, job, rehearsed=local)
+
+    def _hardware(self, name: str, placeholders: Placeholders) -> tuple[NodeType, ClusterConfig]:
+        problems: list[Problem] = []
+        node_type = self._config.node_types[name]
+        if source := self._filled("node-types", name, placeholders):
+            node_type = read_node_type(name, source, self._config.clusters, problems)
+        if problems:
+            raise BadInput(*problems)
+        cluster = self._config.clusters[node_type.cluster]
+        if source := self._filled("clusters", cluster.name, placeholders):
+            cluster = read_cluster(cluster.name, source, problems)
+        if problems:
+            raise BadInput(*problems)
+        return node_type, cluster
+
+    def _filled(self, key: str, name: str, placeholders: Placeholders) -> Map | None:
+        """None if the entry has no placeholders."""
+        source = section(section(self._config.source, key), name)
+        if not holds_placeholder(source):
+            return None
+        problems: list[Problem] = []
+        filled = placeholders.fill_map(source, problems)
+        if problems:
+            raise BadInput(*problems)
+        return filled
+
+
+def _needs_image(cluster: ClusterConfig) -> bool:
+    return cluster != LOCAL_CLUSTER and providers.known()[cluster.provider].needs_image

@@ -1,0 +1,126 @@
+"""Which files make up the nodes' checkout."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from muster import console
+from muster.config.paths import matching
+from muster.errors import BadInput
+from muster.jobfiles.model import Checkout
+from muster.steps.payload_git import clean_git_folder, fetch_repository, git, listed_files, submodules
+
+MAX_CHECKOUT_BYTES = 2 << 30
+MAX_CHECKOUT_FILES = 200_000
+
+_NEVER_SHIPPED = (".github/muster", "muster-results")
+# What login steps and git's credential store leave in a workspace.
+_CREDENTIALS = ("gha-creds-*.json", ".git-credentials")
+
+
+def checkout_files(
+    root: Path, checkout: Checkout, scratch: Path, exclude: Sequence[Path], extra: Sequence[Path]
+) -> dict[str, str]:
+    """{name in the checkout: path on this machine}. What has to be made first is made in `scratch`."""
+    root = root.resolve()
+    files = _Files(_inside(root, [*exclude, *map(Path, _NEVER_SHIPPED)]))
+    files.add(root, "", _tree(root, checkout, scratch))
+    for pattern in checkout.include:
+        if not (found := matching(root, pattern)):
+            raise BadInput(f"checkout.include: nothing matches `{pattern}`; paths start at the repository's root")
+        files.add(root, "", _walk(root, found))
+    files.add(root, "", _walk(root, _inside(root, extra)))
+    if checkout.git:
+        folder = clean_git_folder(root, scratch / "git")
+        files.add(folder, ".git/", _walk(folder, sorted(os.listdir(folder))))
+    for number, repository in enumerate(checkout.repos):
+        if any(f"{name}/".startswith(f"{repository.path}/") for name in files.found):
+            raise BadInput(f"checkout.repos: the checkout already has {repository.path}; choose another `path`")
+        folder = fetch_repository(repository, scratch / f"repository-{number}")
+        files.add(folder, f"{repository.path}/", _tree(folder, checkout, scratch))
+    return dict(sorted(files.found.items()))
+
+
+class _Files:
+    """Stops as soon as the limits are passed."""
+
+    def __init__(self, excluded: Sequence[str]) -> None:
+        self.found: dict[str, str] = {}
+        self._sizes: dict[str, int] = {}
+        self._bytes = 0
+        self._excluded = tuple(f"{name}/" for name in excluded)
+        self._real_folders: dict[str, bool] = {}
+
+    def add(self, folder: Path, prefix: str, names: Iterable[str]) -> None:
+        for name in names:
+            shipped, path = prefix + name, f"{folder}/{name}"
+            if shipped in self.found or f"{shipped}/".startswith(self._excluded) or _is_credential(name):
+                continue
+            try:
+                status = os.lstat(path)
+            except (FileNotFoundError, NotADirectoryError):  # tracked, and deleted since
+                continue
+            kind = stat.S_IFMT(status.st_mode)
+            if kind in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR) and self._is_real(os.path.dirname(path)):
+                self.found[shipped] = path
+                self._count(shipped, status.st_size)
+
+    def _is_real(self, folder: str) -> bool:
+        """A name below a link would be unpacked wherever the link points."""
+        if folder not in self._real_folders:
+            self._real_folders[folder] = os.path.realpath(folder) == folder
+        return self._real_folders[folder]
+
+    def _count(self, name: str, size: int) -> None:
+        top = name.partition("/")[0]
+        self._sizes[top] = self._sizes.get(top, 0) + size
+        self._bytes += size
+        if self._bytes > MAX_CHECKOUT_BYTES:
+            largest = max(self._sizes, key=self._sizes.__getitem__)
+            limit = f"{MAX_CHECKOUT_BYTES >> 30} GiB, most of it in {largest}"
+        elif len(self.found) > MAX_CHECKOUT_FILES:
+            limit = f"{MAX_CHECKOUT_FILES:,} files, the last of them in {top}"
+        else:
+            return
+        raise BadInput(f"the checkout has more than {limit}; add what the nodes do not need to .gitignore")
+
+
+def _is_credential(name: str) -> bool:
+    base = name.rpartition("/")[2]
+    return any(fnmatch.fnmatchcase(base, pattern) for pattern in _CREDENTIALS)
+
+
+def _tree(folder: Path, checkout: Checkout, scratch: Path) -> Iterator[str]:
+    """Tracked files, and untracked ones that git does not ignore."""
+    if checkout.lfs:
+        git(folder, "lfs", "pull", doing="checkout.lfs: fetching LFS files (is git-lfs installed?)")
+    inner = submodules(folder)
+    for name in listed_files(folder, scratch):
+        if name.endswith("/"):
+            console.warning(f"{name} is a git repository of its own and is not shipped; `checkout.include` can add it")
+            continue
+        yield name
+        if name in inner and checkout.submodules:
+            if not (folder / name / ".git").exists():
+                git(folder, "submodule", "update", "--init", "--", name, doing=f"checkout.submodules: fetching {name}")
+            yield from (f"{name}/{each}" for each in _tree(folder / name, checkout, scratch))
+
+
+def _walk(root: Path, names: Iterable[str]) -> Iterator[str]:
+    """These files, and all below these folders but for `.git`, which may hold credentials."""
+    for name in names:
+        if ".git" in name.split("/"):
+            continue
+        if name != ".":
+            yield name
+        if (root / name).is_dir() and not (root / name).is_symlink():
+            yield from _walk(root, (os.path.normpath(f"{name}/{each}") for each in sorted(os.listdir(root / name))))
+
+
+def _inside(root: Path, paths: Iterable[Path]) -> list[str]:
+    resolved = ((root / path).resolve() for path in paths)
+    return [path.relative_to(root).as_posix() for path in resolved if root in path.parents]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from muster import providers
@@ -22,13 +23,15 @@ def provider_of(source: Map) -> str | None:
     return str(provider) if isinstance(provider, str) and provider in providers.known() else None
 
 
-def read_cluster(name: str, source: Map, problems: list[Problem], *, unfilled: bool = False) -> ClusterConfig:
+def read_cluster(
+    name: str, source: Map, root: Path, problems: list[Problem], *, unfilled: bool = False
+) -> ClusterConfig:
     provider = provider_of(source)
     keys = conform(source, schema.cluster(provider), problems, unfilled=unfilled)
     if holds_placeholder(keys.get("provider")):
         problems.append(Problem("cannot be a placeholder; define a cluster for each", locate(source, "provider")))
     options = {key: value for key, value in keys.items() if key not in schema.CLUSTER_KEYS}
-    return ClusterConfig(name, provider or "", keys.get("namespace"), options, source.place)
+    return ClusterConfig(name, provider or "", keys.get("namespace"), options, source.place, root)
 
 
 def read_node_type(

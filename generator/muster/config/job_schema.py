@@ -45,7 +45,10 @@ _CHECKOUT = {
 
 _COVERAGE = {
     "source": listing("Packages or folders to measure. Default: the project's coverage settings, else the checkout."),
-    "branch": {"type": "boolean", "description": "Measure branches. Default: the project's coverage settings, else on."},
+    "branch": {
+        "type": "boolean",
+        "description": "Measure branches. Default: the project's coverage settings, else on.",
+    },
     "fail-under": number("Fail if the merged coverage is below this percentage.", maximum=100),
 }
 

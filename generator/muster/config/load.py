@@ -31,7 +31,7 @@ def load_config(start: Path) -> Config:
 
     clusters = {LOCAL_CLUSTER.name: LOCAL_CLUSTER}
     for name, node in _entries(source, "clusters", problems).items():
-        clusters[name] = read_cluster(name, node, problems, unfilled=True)
+        clusters[name] = read_cluster(name, node, root, problems, unfilled=True)
     node_types = {LOCAL_NODE_TYPE.name: LOCAL_NODE_TYPE}
     for name, node in _entries(source, "node-types", problems).items():
         node_types[name] = read_node_type(name, node, clusters, problems, unfilled=True)

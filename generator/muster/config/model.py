@@ -25,6 +25,8 @@ class ClusterConfig:
     namespace: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     place: Place | None = field(default=None, compare=False)
+    # The repository's root, for options that name a file.
+    root: Path | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Suite:
     triggers: Triggers = field(default_factory=Triggers)
     inputs: Mapping[str, Input] = field(default_factory=dict)
     max_parallel: int | None = None
+    paths: tuple[str, ...] | None = None
     reuse: bool = False
     budget: float | None = None
     codecov: Codecov | None = None

@@ -66,7 +66,9 @@ class _Reader:
             return self._mapping(node, place, depth)
         if isinstance(node, SequenceNode):
             numbered = enumerate(node.value)
-            return Seq(place, (self.read(each, each.start_mark.line + 1, f"{key}[{n}]", depth + 1) for n, each in numbered))
+            return Seq(
+                place, (self.read(each, each.start_mark.line + 1, f"{key}[{n}]", depth + 1) for n, each in numbered)
+            )
         if re.search("[\0\ud800-\udfff]", node.value):
             self._problems.append(Problem("has an escape that is not a character; write the character itself", place))
         return Text(node.value, place, quoted=bool(node.style))

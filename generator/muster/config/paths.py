@@ -11,6 +11,8 @@ from pathlib import Path
 from muster.config.suggest import nearest
 from muster.errors import BadInput, Place, Problem
 
+_NOT_THE_USERS = (".github/muster/", "muster-results/")
+
 
 def normalise(path: str, place: Place | None = None) -> str:
     """Raises BadInput for a path that leaves the repository."""
@@ -34,7 +36,7 @@ def find_files(root: Path, pattern: str, place: Place | None) -> list[str]:
     """Raises BadInput unless the path or glob names at least one file."""
     normal = normalise(pattern, place)
     found = matching(root, normal)
-    if files := [each for each in found if os.path.isfile(root / each)]:
+    if files := [each for each in found if os.path.isfile(root / each) and not each.startswith(_NOT_THE_USERS)]:
         return files
     if found == [normal] and os.path.isdir(root / normal):
         raise BadInput(Problem(f"`{pattern}` is a folder; name its files, as in {normal}/*.yml", place))

@@ -88,7 +88,9 @@ class Placeholders:
         shown = f"${{{{ {expression.strip()} }}}}"
         form = _FORM.fullmatch(expression)
         if not form:
-            raise BadInput(Problem(f"{shown}: a placeholder is a name, with `| slug` at most; it has no operators", place))
+            raise BadInput(
+                Problem(f"{shown}: a placeholder is a name, with `| slug` at most; it has no operators", place)
+            )
         self.used.add(form[1])
         scope, *path = form[1].split(".")
         value: Any = self.matrix if scope == "matrix" else self.muster

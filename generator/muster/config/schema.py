@@ -21,10 +21,12 @@ from muster.config.keys import (
     text,
 )
 
+# Letters of any script are welcome, and editors' regular expressions have no \w for them.
+_NEVER_IN_NAMES = r"\x00-\x1f\x21-\x2c\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa0"
 NAME: Schema = {
     "type": "string",
     "maxLength": 60,
-    "pattern": r"^[^\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa0][^\x00-\x1f\x21-\x2c\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa0]*$",
+    "pattern": f"^[^{_NEVER_IN_NAMES} ._-][^{_NEVER_IN_NAMES}]*$",
     "patternErrorMessage": "a name starts with a letter or a digit, and may also have spaces, dots, - and _",
 }
 IDENTIFIER: Schema = {
@@ -171,13 +173,17 @@ CONFIG = record(
 def cluster(provider: str | None) -> Schema:
     """With no provider: the keys of any."""
     infos = [info for name, info in providers.known().items() if provider in (None, name)]
-    keys = {key: schema for info in infos for key, schema in info.cluster_keys.items()}
+    keys: dict[str, Schema] = {
+        key: schema if provider else {} for info in infos for key, schema in info.cluster_keys.items()
+    }
     required = infos[0].required_keys if provider else ()
-    return record("A cluster.", CLUSTER_KEYS | (keys if provider else dict.fromkeys(keys, {})), ["provider", *required])
+    return record("A cluster.", CLUSTER_KEYS | keys, ["provider", *required])
 
 
 @cache
 def node_type(provider: str | None) -> Schema:
     infos = [info for name, info in providers.known().items() if provider in (None, name)]
-    keys = {key: schema for info in infos for key, schema in info.node_type_keys.items()}
-    return record("A kind of node.", NODE_TYPE_KEYS | (keys if provider else dict.fromkeys(keys, {})), ["cluster"])
+    keys: dict[str, Schema] = {
+        key: schema if provider else {} for info in infos for key, schema in info.node_type_keys.items()
+    }
+    return record("A kind of node.", NODE_TYPE_KEYS | keys, ["cluster"])

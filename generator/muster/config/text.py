@@ -31,7 +31,9 @@ def read_text(root: Path, file: str) -> str:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         place = Place(file, data.count(b"\n", 0, error.start) + 1)
-        raise BadInput(Problem(f"byte 0x{data[error.start]:02X} is not UTF-8; save the file as UTF-8", place)) from error
+        raise BadInput(
+            Problem(f"byte 0x{data[error.start]:02X} is not UTF-8; save the file as UTF-8", place)
+        ) from error
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

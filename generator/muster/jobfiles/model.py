@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from muster.agent.spec import Role
@@ -38,7 +39,15 @@ class RunnerScript:
     command: str
 
 
-Workload = AgentJob | Manifests | RunnerScript
+@dataclass(frozen=True)
+class AzureMLJob:
+    """An Azure ML job file, submitted as written. Its relative paths start from the folder of `file`."""
+
+    document: Mapping[str, Any]
+    file: Path  # absolute
+
+
+Workload = AgentJob | Manifests | RunnerScript | AzureMLJob
 
 
 @dataclass(frozen=True)

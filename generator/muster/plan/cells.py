@@ -17,6 +17,7 @@ from muster.jobfiles.load import JobReader
 from muster.jobfiles.model import AgentJob
 from muster.plan.model import Cell, Selection
 from muster.plan.selecting import Slot
+from muster.providers.per_run import for_run
 
 
 class CellBuilder:
@@ -62,10 +63,10 @@ class CellBuilder:
             raise BadInput(*problems)
         cluster = self._config.clusters[node_type.cluster]
         if source := self._filled("clusters", cluster.name, placeholders):
-            cluster = read_cluster(cluster.name, source, problems)
+            cluster = read_cluster(cluster.name, source, self._config.root, problems)
         if problems:
             raise BadInput(*problems)
-        return node_type, cluster
+        return node_type, for_run(cluster, self._context)
 
     def _filled(self, key: str, name: str, placeholders: Placeholders) -> Map | None:
         """None if the entry has no placeholders."""

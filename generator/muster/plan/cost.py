@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from muster.config.model import Config
 from muster.config.source import locate
 from muster.errors import BadInput, Problem
-from muster.plan.deadlines import cell_seconds
+from muster.plan.deadlines import cell_seconds, lane_lifetime
 from muster.plan.model import Cell, Lane
 
 # What a pool is paid for beyond its cells: about 2 minutes to create and 6 to delete.
@@ -36,7 +36,7 @@ def total(costs: Iterable[float | None]) -> float | None:
 
 
 def lanes_cost(lanes: Iterable[Lane]) -> float | None:
-    return total(cell_cost(cell) for lane in lanes for cell in lane.cells)
+    return total(node_cost(lane.cells[0], lane.cells[0].job.nodes.max * lane_lifetime(lane)) for lane in lanes)
 
 
 def money(amount: float | None, currency: str) -> str:

@@ -33,6 +33,12 @@ def cell_seconds(cell: Cell) -> int:
     return tries(cell.job.settings) * try_seconds(cell.job.settings)
 
 
+def running_seconds(cell: Cell) -> int:
+    """The part of a cell's time that needs no trouble with the infrastructure: every try runs into its timeout."""
+    settings = cell.job.settings
+    return math.ceil((1 + settings.test_retries) * (settings.timeout + WIND_DOWN))
+
+
 def lane_seconds(lane: Lane) -> int:
     """How long a runner works on the lane."""
     return sum(map(cell_seconds, lane.cells))

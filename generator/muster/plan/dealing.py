@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
-import math
 from collections.abc import Sequence
 
 from muster.config.matrix import NODE_TYPE
 from muster.config.model import Suite
-from muster.plan.deadlines import LANE_LIMIT, cell_seconds
+from muster.plan.deadlines import LANE_LIMIT, cell_seconds, running_seconds
 from muster.plan.model import Cell, Lane
 
 
@@ -33,18 +33,23 @@ def _groups(cells: Sequence[Cell]) -> list[list[Cell]]:
 
 
 def _fewest_lanes(cells: Sequence[Cell]) -> int:
-    count = math.ceil(sum(min(cell_seconds(cell), LANE_LIMIT) for cell in cells) / LANE_LIMIT)
-    most_in_one = max(LANE_LIMIT // min(map(cell_seconds, cells)), 1)
-    count = max(count, math.ceil(len(cells) / most_in_one))
-    while any(len(hand) > 1 and _seconds(hand) > LANE_LIMIT for hand in _hands(cells, count)):
-        count += 1
-    return count
+    counts = range(1, len(cells) + 1)
+    return counts[bisect.bisect_left(counts, True, key=lambda count: all(map(_fits, _hands(cells, count))))]
+
+
+def _fits(cells: Sequence[Cell]) -> bool:
+    """Room for every cell to reach its timeout, and for one of them to use all its waits and retries as well.
+
+    Room for all of that in every cell would leave two cells to a lane at the default timeouts.
+    """
+    trouble = max(cell_seconds(cell) - running_seconds(cell) for cell in cells)
+    return len(cells) == 1 or _seconds(cells) + trouble <= LANE_LIMIT
 
 
 def _hands(cells: Sequence[Cell], count: int) -> list[list[Cell]]:
     """The longest cell first, each to the lane with the least work. A lane keeps the matrix's order."""
     lanes: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
-    seconds = [cell_seconds(cell) for cell in cells]
+    seconds = [running_seconds(cell) for cell in cells]
     for index in sorted(range(len(cells)), key=lambda index: -seconds[index]):
         work, number, held = lanes[0]
         heapq.heapreplace(lanes, (work + seconds[index], number, [*held, index]))
@@ -52,4 +57,4 @@ def _hands(cells: Sequence[Cell], count: int) -> list[list[Cell]]:
 
 
 def _seconds(cells: Sequence[Cell]) -> int:
-    return sum(map(cell_seconds, cells))
+    return sum(map(running_seconds, cells))

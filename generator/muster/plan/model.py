@@ -50,6 +50,7 @@ class Selection:
     only: tuple[tuple[str, str], ...] = ()
     lane: str | None = None
     cell: str | None = None
+    cells: tuple[str, ...] = ()
     local: bool = False
     # Overrides each job's `keep`.
     keep: float | None = None

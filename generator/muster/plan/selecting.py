@@ -31,8 +31,8 @@ def select_suites(config: Config, selection: Selection) -> list[Suite]:
     suites = list(config.suites.values())
     if selection.suite is None:
         # An id starts with its suite's slug, so the other suites need not be read.
-        prefix = (selection.lane or selection.cell or "").partition("_")[0]
-        return [suite for suite in suites if suite.slug == prefix] or suites
+        prefixes = {name.partition("_")[0] for name in ([selection.lane] if selection.lane else selection.cells)}
+        return [suite for suite in suites if suite.slug in prefixes] or suites
     if found := [suite for suite in suites if selection.suite in (suite.name, suite.slug)]:
         return found
     raise BadInput(f"{config.file} has no suite `{selection.suite}`; {hint(selection.suite, config.suites)}")
@@ -50,11 +50,11 @@ def narrow(slots: Sequence[Slot], selection: Selection) -> list[Slot]:
         wanted = [text for name, text in selection.only if name == axis]
         _check_only(slots, axis, wanted)
         chosen = [slot for slot in chosen if any(_is(axis, slot.value(axis), text) for text in wanted)]
-    if selection.cell:
+    if cells := selection.cells or tuple(filter(None, [selection.cell])):
         ids = [slot.id for slot in slots]
-        if selection.cell not in ids:
-            raise BadInput(f"there is no cell `{selection.cell}`; {hint(selection.cell, ids)}")
-        chosen = [slot for slot in chosen if slot.id == selection.cell]
+        if unknown := [name for name in cells if name not in ids]:
+            raise BadInput(*(f"there is no cell `{name}`; {hint(name, ids)}" for name in unknown))
+        chosen = [slot for slot in chosen if slot.id in cells]
     if not chosen:
         raise BadInput("no cell has all the values that were asked for; `muster plan` lists the cells")
     return chosen

@@ -57,7 +57,9 @@ def _is_under_git(folder: Path) -> bool:
     """A folder that some repository above it ignores as a whole is on its own."""
     if (folder / ".git").exists():
         return True
-    return any((each / ".git").exists() for each in folder.parents) and _run(folder, "check-ignore", ".").returncode != 0
+    return (
+        any((each / ".git").exists() for each in folder.parents) and _run(folder, "check-ignore", ".").returncode != 0
+    )
 
 
 def submodules(folder: Path) -> set[str]:

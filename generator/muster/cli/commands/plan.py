@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from muster.cli import options
+
+if TYPE_CHECKING:
+    from muster.plan.model import Selection
+
+
+@click.command("plan")
+@options.selecting
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def command(selection: Selection, inputs: dict[str, str], as_json: bool) -> None:
+    """Show the cells, their nodes and the worst-case cost.
+
+    Checks muster.yml and the job files, offline. A suite that is over its budget is shown, with a warning.
+    """
+    import json
+
+    from muster import console, context
+    from muster.config.load import load_config
+    from muster.errors import BadInput
+    from muster.plan import showing
+    from muster.plan.cost import check_budget
+    from muster.plan.lanes import plan_lanes
+
+    config = load_config(Path.cwd())
+    lanes = plan_lanes(config, selection, context.detect(config.root, inputs))
+    console.data(json.dumps(showing.as_json(config, lanes), indent=2) if as_json else showing.as_text(config, lanes))
+    try:
+        check_budget(config, lanes)
+    except BadInput as refusal:
+        for problem in refusal.problems:
+            console.warning(problem.message, problem.place)

@@ -1,0 +1,103 @@
+"""A plan as a table for people, and as JSON."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from muster.config.model import Config, Suite
+from muster.plan.cost import POOL_OVERHEAD, cell_cost, lanes_cost, money, node_cost, total
+from muster.plan.deadlines import cell_seconds, lane_seconds
+from muster.plan.dealing import deal
+from muster.plan.model import Cell, Lane
+
+
+def as_json(config: Config, lanes: Sequence[Lane]) -> dict[str, Any]:
+    """A cost is null where a price is unknown."""
+    cells = [
+        {
+            "id": cell.id,
+            "suite": cell.suite,
+            "matrix": cell.matrix,
+            "nodes": cell.job.nodes.max,
+            "lane": lane.id,
+            "node_type": cell.node_type.name,
+            "cluster": cell.cluster.name,
+            "max_seconds": cell_seconds(cell),
+            "max_cost": _rounded(cell_cost(cell)),
+        }
+        for lane in lanes
+        for cell in lane.cells
+    ]
+    listed = [
+        {"id": lane.id, "suite": lane.suite, "cells": [c.id for c in lane.cells], "max_seconds": lane_seconds(lane)}
+        for lane in lanes
+    ]
+    cost = _rounded(lanes_cost(lanes))
+    return {"version": 1, "cells": cells, "lanes": listed, "max_cost": cost, "currency": config.currency}
+
+
+def _rounded(cost: float | None) -> float | None:
+    return None if cost is None else round(cost, 4)
+
+
+def as_text(config: Config, lanes: Sequence[Lane]) -> str:
+    names = dict.fromkeys(lane.suite for lane in lanes)
+    sections = [
+        "\n".join(_suite_lines(config.suites[name], [each for each in lanes if each.suite == name], config.currency))
+        for name in names
+    ]
+    if len(sections) > 1:
+        sections.append(f"All suites: {_cost_in_words(lanes, config.currency)}")
+    return "\n\n".join(sections)
+
+
+def _suite_lines(suite: Suite, lanes: Sequence[Lane], currency: str) -> Iterator[str]:
+    cells = [cell for lane in lanes for cell in lane.cells]
+    in_lanes = f" in {_count(len(lanes), 'lane')}" if suite.reuse else ""
+    budget = "" if suite.budget is None else f", budget {money(suite.budget, currency)}"
+    yield f"{suite.name}: {_count(len(cells), 'cell')}{in_lanes}, {_cost_in_words(lanes, currency)}{budget}"
+    rows = [["cell", "nodes", "time at most", "cost at most", "lane"]] + [
+        [cell.id, _nodes(cell), _span(cell_seconds(cell)), money(cell_cost(cell), currency), lane.id]
+        for lane in lanes
+        for cell in lane.cells
+    ]
+    widths = [max(len(row[column]) for row in rows) for column in range(5 if suite.reuse else 4)]
+    for row in rows:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+    if saving := _saving(lanes if suite.reuse else deal(suite, cells), currency):
+        yield f"  `reuse: true` {'saves' if suite.reuse else 'would save'} {saving}"
+
+
+def _cost_in_words(lanes: Sequence[Lane], currency: str) -> str:
+    if (cost := lanes_cost(lanes)) is not None:
+        return f"at most {money(cost, currency)}"
+    unpriced = dict.fromkeys(lane.node_type.name for lane in lanes if lanes_cost([lane]) is None)
+    return f"cost unknown (no `price-per-hour` for {', '.join(unpriced)})"
+
+
+def _saving(lanes: Sequence[Lane], currency: str) -> str | None:
+    """Each cell after a lane's first needs no pool of its own."""
+    riders = [cell for lane in lanes if lane.node_type.machines for cell in lane.cells[1:]]
+    if not riders:
+        return None
+    seconds = [cell.job.nodes.min * POOL_OVERHEAD for cell in riders]
+    cost = total(map(node_cost, riders, seconds))
+    worth = "" if cost is None else f", or {money(cost, currency)}"
+    return f"creating and deleting {_count(len(riders), 'pool')}: about {_span(sum(seconds))} of node time{worth}"
+
+
+def _nodes(cell: Cell) -> str:
+    nodes = cell.job.nodes
+    count = f"{nodes.min}-{nodes.max}" if nodes.min < nodes.max else str(nodes.max)
+    return f"{count} x {cell.node_type.name}"
+
+
+def _span(seconds: float) -> str:
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,90 @@
+"""Where an API server is, and how to log in to it for as long as a run lasts."""
+
+from __future__ import annotations
+
+import base64
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+_RENEW_EARLY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Token:
+    """A bearer token. `expires` is in epoch seconds; without it, the token is renewed when it is refused."""
+
+    value: str = field(repr=False)
+    expires: float | None = None
+
+    def is_fresh(self) -> bool:
+        return self.expires is None or time.time() < self.expires - _RENEW_EARLY_SECONDS
+
+
+@dataclass(frozen=True, eq=False)
+class Credentials:
+    """All that one connection needs."""
+
+    server: str
+    tls: ssl.SSLContext
+    token: Token | None = None
+    server_name: str | None = None
+    proxy: str | None = None
+
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token.value}"} if self.token else {}
+
+
+class Source(Protocol):
+    def log_in(self) -> Credentials:
+        """May raise TryAgain or InfrastructureError."""
+
+    def kubeconfig_entries(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """The `cluster` and `user` of a kubeconfig. There is no user where only muster can get tokens."""
+
+
+class Endpoint:
+    """Logs in when first asked, before a token expires, and after a refusal. Shared by threads."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._lock = threading.Lock()
+        self._held: Credentials | None = None
+
+    @classmethod
+    def with_tokens(cls, server: str, ca_pem: str | None, new_token: Callable[[], Token]) -> Endpoint:
+        return cls(_TokenSource(server, ca_pem, new_token))
+
+    def credentials(self, refused: Credentials | None = None) -> Credentials:
+        with self._lock:
+            held = self._held
+            if held is None or held is refused or (held.token and not held.token.is_fresh()):
+                held = self._held = self.source.log_in()
+            return held
+
+
+class _TokenSource:
+    def __init__(self, server: str, ca_pem: str | None, new_token: Callable[[], Token]) -> None:
+        self._server = server.rstrip("/")
+        self._ca_pem = ca_pem
+        self._new_token = new_token
+        self._tls = trusting(ca_pem)
+
+    def log_in(self) -> Credentials:
+        return Credentials(self._server, self._tls, self._new_token())
+
+    def kubeconfig_entries(self) -> tuple[dict[str, Any], None]:
+        authority = (
+            {"certificate-authority-data": base64.b64encode(self._ca_pem.encode()).decode()} if self._ca_pem else {}
+        )
+        return {"server": self._server, **authority}, None
+
+
+def trusting(ca_pem: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=ca_pem)
+    # Python 3.13 turns this on, and the certificate authorities of many clusters do not pass it.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context

@@ -1,0 +1,1 @@
+"""Runs an AgentJob as an Indexed Job, one pod per node."""

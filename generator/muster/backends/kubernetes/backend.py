@@ -1,0 +1,69 @@
+"""The Backend for muster's own jobs on Kubernetes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from muster.backends.kubernetes import admission, diagnostics, shell
+from muster.backends.kubernetes.crew import Crew
+from muster.backends.kubernetes.observer import Observer
+from muster.backends.kubernetes.render import CONTAINER, render
+from muster.backends.kubernetes.roster import node_of
+from muster.backends.kubernetes.trouble import container_state
+from muster.backends.protocol import Launch, Payload, Sink
+from muster.errors import BadInput
+from muster.kube.client import ApiError, Client
+from muster.kube.inventory import owned_by
+from muster.kube.resources import JOBS, PODS, Object
+from muster.ownership import JOB, KEPT_UNTIL
+
+
+class KubernetesBackend:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def check(self, launch: Launch) -> None:
+        try:
+            for document in self._admitted(launch):
+                self._client.create(document, dry_run=True, strict=True)
+        except ApiError as error:
+            if error.status != 409:
+                raise admission.explained(error, launch) from error
+
+    def submit(self, launch: Launch, payload: Payload) -> None:
+        try:
+            if job := self._client.get(JOBS, launch.name):
+                dependents = render(launch)[1:]
+            else:
+                document, *dependents = self._admitted(launch)
+                job = self._client.ensure(document)
+            for document in dependents:
+                self._client.ensure(owned_by(job, document))
+        except ApiError as error:
+            raise admission.explained(error, launch) from error
+
+    @contextmanager
+    def observe(self, launch: Launch, payload: Payload, sink: Sink) -> Iterator[None]:
+        with Crew(sink) as crew:
+            crew.spawn(Observer(crew, self._client, launch, payload).run)
+            yield
+
+    def diagnose(self, launch: Launch) -> dict[str, str]:
+        return diagnostics.describe(self._client, launch.name)
+
+    def hold(self, launch: Launch, until: int) -> None:
+        self._client.patch(JOBS, launch.name, {"metadata": {"labels": {KEPT_UNTIL: str(until)}}})
+
+    def shell(self, launch: Launch, node: int, command: list[str]) -> int:
+        for pod in self._client.list(PODS, {JOB: launch.name}):
+            if node_of(pod, elastic=launch.cell.job.nodes.elastic) == node and "running" in container_state(
+                pod, CONTAINER
+            ):
+                return shell.enter(self._client, pod["metadata"]["name"], CONTAINER, command)
+        raise BadInput(f"node {node} of {launch.name} is not running. `keep: 30m` holds a failed job's nodes")
+
+    def _admitted(self, launch: Launch) -> list[Object]:
+        documents = render(launch)
+        admission.admit(self._client, launch, documents[0]["spec"]["template"])
+        return documents

@@ -1,0 +1,67 @@
+"""How a container that has only `sh` and Python comes to run the agent."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from muster.agent.spec import Layout
+
+# An emptyDir, so that it can be written whatever the image and the user.
+ROOT = "/muster"
+LAYOUT = Layout(Path(ROOT))
+NO_PYTHON = "muster: the image has no Python 3.9 or later on its PATH"
+
+# Kubernetes rewrites "$(" and "$$" in a container's command, so neither is used.
+_FIND_PYTHON = f"""\
+for python in python3 python python3.14 python3.13 python3.12 python3.11 python3.10 python3.9 ''; do
+  "$python" -I -S -c 'import sys; sys.exit(sys.hexversion < 0x3090000)' 2>/dev/null && break
+done
+[ -n "$python" ] || {{ echo '{NO_PYTHON}' >&2; exit 127; }}
+"""
+
+# The shell stays as process 1: it reaps orphans, and ends the container at once when the pod is deleted.
+_AS_INIT = """\
+trap 'exit 143' TERM
+"$python" "$@" & wait $!
+"""
+
+# A shell's background job ignores SIGINT and SIGQUIT, and a user whom the image lacks has no home or name.
+_AWAIT_SPEC = f"""\
+import os, pwd, signal, sys, time
+for number in signal.SIGINT, signal.SIGQUIT:
+    signal.signal(number, signal.SIG_DFL)
+if not os.access(os.path.expanduser("~"), os.W_OK):
+    os.environ["HOME"] = "{ROOT}/home"
+    os.makedirs(os.environ["HOME"], exist_ok=True)
+if os.getuid() not in [user.pw_uid for user in pwd.getpwall()]:
+    os.environ.setdefault("USER", "muster")
+while not os.path.exists("{LAYOUT.spec}"):
+    time.sleep(0.02)
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
+
+
+def container_command() -> list[str]:
+    """Waits until it is fed, then runs the agent."""
+    return ["sh", "-c", _FIND_PYTHON + _AS_INIT, "muster", "-I", "-S", "-c", _AWAIT_SPEC, *_agent("run")]
+
+
+def receive_command() -> list[str]:
+    """Runs receiver.py, which then becomes the agent's `follow`."""
+    source = Path(__file__).with_name("receiver.py").read_text()
+    return [
+        "sh",
+        "-c",
+        _FIND_PYTHON + 'exec "$python" "$@"',
+        "muster",
+        "-I",
+        "-S",
+        "-c",
+        source,
+        ROOT,
+        *_agent("follow"),
+    ]
+
+
+def _agent(verb: str) -> list[str]:
+    return LAYOUT.command("python", verb)[1:]

@@ -1,0 +1,125 @@
+"""The line to one container: the payload goes in once, and the node's files come out until all are home."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+
+from muster.agent.events import Fault
+from muster.agent.follow import HEARTBEAT_SECONDS, Decoder, Heartbeat, Manifest
+from muster.agent.reasons import Reason
+from muster.agent.spec import Spec
+from muster.backends.kubernetes import boot
+from muster.backends.kubernetes.crew import Crew
+from muster.backends.protocol import Damaged, Payload
+from muster.errors import MusterError, TryAgain
+from muster.kube.client import ApiError, Client
+from muster.kube.execution import Execution, execute
+from muster.kube.stop import Stop
+
+_SILENCE_SECONDS = 5 * HEARTBEAT_SECONDS
+_MOST_BREAKDOWNS = 8
+# More uploads at once would only share the same uplink, and time out together.
+_uploads = threading.BoundedSemaphore(8)
+
+
+class Link:
+    """Feeds and follows the node `spec.seat.node`, through any outage, until it is `collected` or closed.
+
+    Whether the pod is lost is for its owner to say.
+    """
+
+    def __init__(self, crew: Crew, client: Client, pod: str, container: str, spec: Spec, payload: Payload) -> None:
+        self.node = spec.seat.node
+        self.collected = False
+        # By time.monotonic().
+        self.last_heard = time.monotonic()
+        # Why the last try failed; empty while the stream works.
+        self.failure = ""
+        self._crew, self._client, self._pod, self._container = crew, client, pod, container
+        self._spec, self._payload = spec, payload
+        self._stop = Stop()
+        self._failures = 0
+        crew.spawn(self._run)
+
+    def close(self) -> None:
+        self._stop.set()
+
+    def _run(self) -> None:
+        breakdowns = 0
+        with self._crew.stop.interrupting(self.close):
+            while not self._stop.is_set():
+                try:
+                    return self._attach()
+                except Damaged as error:
+                    breakdowns += 1
+                    self.failure = str(error)
+                    if breakdowns == _MOST_BREAKDOWNS:
+                        return self._give_up(Reason.NO_EVIDENCE, "cannot exchange files with")
+                except MusterError as error:
+                    self.failure = str(error)
+                    if isinstance(error, ApiError) and error.status == 403:
+                        return self._give_up(Reason.PERMISSION, "may not exec into")
+                self._failures += 1
+                self._stop.back_off(self._failures)
+        return None
+
+    def _give_up(self, reason: Reason, what: str) -> None:
+        self._crew.emit(Fault(reason, f"muster {what} pod {self._pod}: {self.failure}", self.node, gone=True))
+
+    def _attach(self) -> None:
+        # A node that is merely slow gets longer each time.
+        silence = _SILENCE_SECONDS * min(1 + self._failures, 6)
+        command = boot.receive_command()
+        with execute(self._client, self._pod, self._container, command, stop=self._stop, silence=silence) as execution:
+            output = execution.output()
+            word = _line(output)
+            if word == b"hungry":
+                self._feed(execution)
+                word = _line(output)
+            if word == b"fed":
+                execution.write(json.dumps(self._crew.offsets(self.node)).encode() + b"\n")
+                self._follow(output)
+            if self.collected:
+                return
+            if execution.exit_code == 1:
+                raise Damaged(execution.errors.rpartition("\n")[2])
+            raise TryAgain(f"the command in the pod ended with {execution.exit_code}. {execution.errors}")
+
+    def _feed(self, execution: Execution) -> None:
+        order = {"size": self._payload.size, "sha256": self._payload.sha256, "spec": self._spec.to_json().decode()}
+        with _uploads, self._payload.path.open("rb") as file:
+            execution.write(json.dumps(order).encode() + b"\n")
+            try:
+                while block := file.read(1 << 20):
+                    execution.write(block)
+                    self.last_heard = time.monotonic()
+            except TryAgain:
+                pass  # if the receiver ended, as on a full disk, the next read says why
+
+    def _follow(self, output: Iterator[bytes]) -> None:
+        decoder = Decoder()
+        for data in output:
+            self.last_heard, self.failure, self._failures = time.monotonic(), "", 0
+            try:
+                frames = list(decoder.feed(data))
+            except ValueError as error:
+                raise Damaged(str(error)) from error
+            for frame in frames:
+                if not isinstance(frame, Heartbeat):
+                    self._crew.write(self.node, frame)
+                if isinstance(frame, Manifest):
+                    self.collected = True
+                    return
+
+
+def _line(output: Iterator[bytes]) -> bytes:
+    """The receiver writes nothing after a line until it has been answered."""
+    line = b""
+    for data in output:
+        line += data
+        if line.endswith(b"\n"):
+            break
+    return line.strip()

@@ -1,0 +1,214 @@
+"""Watches a job's pods, links up with each one that runs, and says what holds the others up or took them away."""
+
+from __future__ import annotations
+
+import queue
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from muster.agent.events import Fault, Notice, Waiting
+from muster.agent.reasons import Reason
+from muster.agent.spec import HUB_PORT, Seat
+from muster.backends.kubernetes import trouble
+from muster.backends.kubernetes.crew import Crew
+from muster.backends.kubernetes.diagnostics import log_tail
+from muster.backends.kubernetes.link import Link
+from muster.backends.kubernetes.render import CONTAINER
+from muster.backends.kubernetes.roster import NODE_LABEL, Member, Roster, node_of
+from muster.backends.protocol import Launch, Payload
+from muster.errors import MusterError
+from muster.kube.client import ApiError, Client
+from muster.kube.inventory import on_silent_node
+from muster.kube.resources import EVENTS, JOBS, PODS, Object, Resource, condition, holds
+from muster.kube.watch import Changed, Current, Interrupted, Update, watch
+from muster.ownership import JOB
+
+_TICK_SECONDS = 0.5
+# A node that the cluster has given up on is lost only if muster cannot hear it either. After an outage of the
+# control plane, healthy nodes can be marked for a moment.
+_MARKED_AND_SILENT_SECONDS = 5
+# For a node that the cluster never marks, as when its pod was not ready before.
+_UNREACHABLE_SECONDS = 120
+_OUTAGE_WORTH_TELLING_SECONDS = 5
+
+
+class Observer:
+    """Three watches, however many pods there are. All its state belongs to the thread that calls `run`."""
+
+    def __init__(self, crew: Crew, client: Client, launch: Launch, payload: Payload) -> None:
+        self._crew, self._client, self._launch, self._payload = crew, client, launch, payload
+        self._nodes = launch.cell.job.nodes
+        self._updates: queue.SimpleQueue[tuple[Resource, Update]] = queue.SimpleQueue()
+        self._diagnosis = trouble.StartDiagnosis(launch.placement)
+        self._roster = Roster(launch)
+        self._job: Object = {}
+        # All by the pod's name.
+        self._pods: dict[str, Object] = {}
+        self._deleted: set[str] = set()
+        self._links: dict[str, Link] = {}
+        self._marked_since: dict[str, float] = {}
+        self._lost: dict[str, Fault] = {}
+        # Since when the pods' watch has been current, or else interrupted.
+        self._current_since: float | None = None
+        self._outage_since = time.monotonic()
+        self._said: set[object] = set()
+        self._waiting: Waiting | None = None
+
+    def run(self) -> None:
+        for resource in (PODS, JOBS, EVENTS):
+            self._crew.spawn(partial(self._watch, resource))
+        while not self._crew.stop.is_set():
+            with suppress(queue.Empty):
+                self._take(*self._updates.get(timeout=_TICK_SECONDS))
+                while True:
+                    self._take(*self._updates.get_nowait())
+            if self._current_since is not None:
+                with suppress(MusterError):  # the next round asks again
+                    self._look()
+
+    def _watch(self, resource: Resource) -> None:
+        labels = None if resource == EVENTS else {JOB: self._launch.name}
+        for update in watch(self._client, resource, self._crew.stop, labels):
+            subject = update.object.get("involvedObject") if isinstance(update, Changed) else None
+            if subject is None or subject.get("name", "").startswith(self._launch.name):
+                self._updates.put((resource, update))
+
+    def _take(self, resource: Resource, update: Update) -> None:
+        if isinstance(update, Changed):
+            if resource == EVENTS:
+                self._diagnosis.note(update.object)
+            elif resource == JOBS:
+                self._job = update.object
+            else:
+                self._pods[update.object["metadata"]["name"]] = update.object
+                if update.deleted:
+                    self._deleted.add(update.object["metadata"]["name"])
+        elif resource == PODS and isinstance(update, Current):
+            self._current_since = time.monotonic()
+        elif resource == PODS and isinstance(update, Interrupted):
+            self._take_outage(update.error)
+
+    def _take_outage(self, error: MusterError) -> None:
+        if self._current_since is not None:
+            self._current_since, self._outage_since = None, time.monotonic()
+        if isinstance(error, ApiError) and error.status == 403 and not self._pods:
+            self._say_once("forbidden", Fault(Reason.PERMISSION, str(error)))
+        elif time.monotonic() - self._outage_since > _OUTAGE_WORTH_TELLING_SECONDS:
+            self._say_once(self._outage_since, Notice(f"muster lost sight of the job, and keeps trying: {error}"))
+            self._wait_for(Waiting(str(error), Reason.UNREACHABLE))
+
+    def _look(self) -> None:
+        members = self._roster.members
+        for name in {**members, **self._pods}:
+            member = members.get(name)
+            if member and not member.settled and name in self._links and self._links[name].collected:
+                member.settled = True
+                self._roster.save()
+            if name not in self._lost and not (member and member.settled) and (loss := self._loss(name)):
+                self._lose(name, self._job_end() or loss)
+        for name in self._pods:
+            if name not in self._lost and name not in self._links:
+                self._link_up(name)
+        if len(members) < self._nodes.min:
+            self._explain_start()
+
+    def _link_up(self, name: str) -> None:
+        pod, member = self._pods[name], self._roster.members.get(name)
+        if member is None:
+            if "running" not in trouble.container_state(pod, CONTAINER) or not pod["status"].get("podIP"):
+                return
+            if (hub := self._roster.hub()) and hub.settled and self._nodes.elastic:
+                return
+            member = self._roster.enrol(pod)
+        if member.settled or not (hub := self._roster.hub()):
+            return
+        if self._nodes.elastic:
+            self._client.patch(PODS, name, {"metadata": {"labels": {NODE_LABEL: str(member.node)}}})
+        spec = replace(self._launch.spec, seat=Seat(member.node, member.address, hub.address, HUB_PORT))
+        self._links[name] = Link(self._crew, self._client, name, CONTAINER, spec, self._payload)
+
+    def _loss(self, name: str) -> Fault | None:
+        if not (pod := self._pods.get(name)):
+            return Fault(Reason.NODE_LOST, f"pod {name} disappeared while muster was not attached")
+        if fault := trouble.disruption(pod, deleted=name in self._deleted):
+            return fault
+        for status in trouble.container_statuses(pod):
+            container, ended = status["name"], status.get("state", {}).get("terminated")
+            if not ended or not (container == CONTAINER or (ended["exitCode"] and pod["status"]["phase"] == "Failed")):
+                continue
+            return trouble.breakdown(pod, container) or Fault(
+                Reason.NO_EVIDENCE if container == CONTAINER else Reason.POD_CONFIG,
+                f"container {container} of pod {name} ended with exit code {ended['exitCode']} before the job's files "
+                "were fetched",
+                excerpt=log_tail(self._client, name, container),
+            )
+        return self._silence(name, pod)
+
+    def _silence(self, name: str, pod: Object) -> Fault | None:
+        assert self._current_since is not None
+        now, link, host = time.monotonic(), self._links.get(name), pod["spec"].get("nodeName")
+        silent = now - max(self._current_since, link.last_heard if link else 0)
+        if not on_silent_node(pod):
+            self._marked_since.pop(name, None)
+        elif min(silent, now - self._marked_since.setdefault(name, now)) > _MARKED_AND_SILENT_SECONDS:
+            return Fault(Reason.NODE_LOST, f"the node {host} stopped answering, and pod {name} with it")
+        if link and link.failure and silent > _UNREACHABLE_SECONDS:
+            return Fault(Reason.NODE_LOST, f"pod {name} on the node {host} cannot be reached: {link.failure}")
+        return None
+
+    def _job_end(self) -> Fault | None:
+        """Asked afresh: the Job's watch may lag behind that of its pods."""
+        job = self._client.get(JOBS, self._launch.name)
+        if job is None or "deletionTimestamp" in job["metadata"]:
+            return Fault(Reason.CANCELLED, f"the Job {self._launch.name} was deleted")
+        if "DeadlineExceeded" in (condition(job, kind).get("reason") for kind in ("FailureTarget", "Failed")):
+            return Fault(Reason.TIMEOUT, f"the cluster ended the Job {self._launch.name} at its deadline")
+        return None
+
+    def _lose(self, name: str, fault: Fault) -> None:
+        self._lost[name] = fault
+        if link := self._links.get(name):
+            link.close()
+        member: Member | None = self._roster.members.get(name)
+        node = member.node if member else node_of(self._pods[name], elastic=self._nodes.elastic)
+        if node is not None:
+            self._crew.emit(replace(fault, node=node, gone=True))
+        else:
+            self._crew.emit(Notice(f"a node was lost before it joined: {fault.message}"))
+
+    def _explain_start(self) -> None:
+        """A Fault only once too few pods are left that could still start."""
+        members = self._roster.members
+        starting = [pod for name, pod in self._pods.items() if name not in members and name not in self._lost]
+        reports = [self._diagnosis.of_pod(pod) for pod in starting]
+        reports += [fault for name, fault in self._lost.items() if name not in members and self._nodes.elastic]
+        if missing := self._nodes.max - len(self._pods):
+            reports += [self._of_missing_pods()] * missing
+        faults = [each for each in reports if isinstance(each, Fault)]
+        if self._nodes.max - len(faults) < self._nodes.min:
+            self._say_once("start", replace(faults[0], gone=False))
+        elif waits := [each for each in reports if isinstance(each, Waiting)]:
+            self._wait_for(min(waits, key=lambda each: each.reason == Reason.START_TIMEOUT))
+
+    def _of_missing_pods(self) -> Waiting | Fault:
+        if self._job.get("spec", {}).get("suspend"):
+            return Waiting("the Job is suspended, as in a queue that has not admitted it yet")
+        settled = holds(self._job, "Failed") or self._job.get("status", {}).get("failedIndexes")
+        overdue = time.monotonic() - (self._current_since or 0) > _OUTAGE_WORTH_TELLING_SECONDS
+        if overdue and (end := self._job_end()):
+            return end
+        if overdue and settled:
+            return Fault(Reason.NODE_LOST, "a pod disappeared while muster was not attached")
+        return self._diagnosis.of_missing_pods() or Waiting("waiting for the pods to be created")
+
+    def _wait_for(self, waiting: Waiting) -> None:
+        if waiting != self._waiting:
+            self._waiting = waiting
+            self._crew.emit(waiting)
+
+    def _say_once(self, key: object, event: Fault | Notice) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            self._crew.emit(event)

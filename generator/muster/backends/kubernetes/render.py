@@ -1,0 +1,88 @@
+"""A launch as Kubernetes documents. Pure."""
+
+from __future__ import annotations
+
+from muster.agent.spec import HUB_PORT
+from muster.backends.kubernetes import pods
+from muster.backends.protocol import Launch
+from muster.jobfiles.model import AgentJob
+from muster.kube.resources import Object
+from muster.ownership import JOB
+from muster.plan.deadlines import job_deadline
+
+CONTAINER = "job"
+# How long a Job that muster never came back for stays after its end.
+TIME_TO_LIVE = 600
+
+
+def render(launch: Launch) -> list[Object]:
+    """The Job comes first; it owns the rest."""
+    return [_job(launch), _service(launch)]
+
+
+def metadata(launch: Launch, suffix: str = "") -> Object:
+    namespace = launch.cell.cluster.namespace
+    return {
+        "name": launch.name + suffix,
+        **({"namespace": namespace} if namespace else {}),
+        "labels": dict(launch.tags),
+    }
+
+
+def _job(launch: Launch) -> Object:
+    nodes = launch.cell.job.nodes.max
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {**metadata(launch), "annotations": {"muster-cell": launch.cell.id}},
+        "spec": {
+            "completionMode": "Indexed",
+            "completions": nodes,
+            "parallelism": nodes,
+            # A failed pod is not replaced, and the others live on: their files have yet to be fetched.
+            "backoffLimitPerIndex": 0,
+            "activeDeadlineSeconds": job_deadline(launch.cell.job.settings),
+            "ttlSecondsAfterFinished": TIME_TO_LIVE,
+            "template": _template(launch),
+        },
+    }
+
+
+def _template(launch: Launch) -> Object:
+    job, placement = launch.cell.job, launch.placement
+    assert isinstance(job.workload, AgentJob)
+    container: Object = {"name": CONTAINER, "image": job.workload.image}
+    if placement.gpus:
+        container["resources"] = {"limits": {placement.gpu_resource: placement.gpus}}
+    apart = {"labelSelector": {"matchLabels": {JOB: launch.name}}, "topologyKey": "kubernetes.io/hostname"}
+    spec: Object = {
+        "restartPolicy": "Never",
+        "subdomain": launch.name,
+        "terminationGracePeriodSeconds": 5,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
+        "containers": [container],
+    }
+    pods.pin(spec, placement)
+    pods.run_agent(spec, container)
+    pods.add_shared_memory(spec, container)
+    annotations = {
+        **pods.NO_INJECTION_ANNOTATIONS,
+        "kubectl.kubernetes.io/default-container": CONTAINER,
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        "karpenter.sh/do-not-disrupt": "true",
+    }
+    template = {"metadata": {"labels": dict(pods.NO_INJECTION_LABELS), "annotations": annotations}, "spec": spec}
+    return pods.overlaid(pods.overlaid(template, job.settings.pod), {"metadata": {"labels": launch.tags}})
+
+
+def _service(launch: Launch) -> Object:
+    """Makes each pod's host name resolve for the others."""
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": {JOB: launch.name},
+        "ports": [{"name": "hub", "port": HUB_PORT}],
+    }
+    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata(launch), "spec": spec}

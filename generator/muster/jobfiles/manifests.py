@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+
+from muster.jobfiles.fields import Document
+from muster.jobfiles.kubernetes.kinds import Kinds
 
 
 @dataclass(frozen=True)
 class Manifests:
-    documents: tuple[Mapping[str, Any], ...]
+    """The documents as the user gave them: one job or more, and the companions, which have no row in `kinds`."""
+
+    documents: tuple[Document, ...]
+    kinds: Kinds
+    # For kinds that can do without theirs. None: use it where the cluster serves the kind.
+    operator: bool | None = None
+    unique_names: bool = True
+    # Whether the jobs' commands run under muster's agent, which brings the checkout and returns files.
+    wrapped: bool = False

@@ -1,0 +1,1 @@
+"""Azure ML command jobs, converted so that they run without Azure ML."""

@@ -1,0 +1,140 @@
+"""Another system's YAML or JSON, read as its own tools read it (YAML 1.1), with `replace` and `set` applied."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from muster.errors import BadInput, Place, Problem
+from muster.jobfiles import fields
+from muster.jobfiles.fields import Document
+from muster.jobfiles.source import Source
+
+MAX_VALUES = 200_000  # in one file, once aliases are expanded
+
+_OWN_PLACEHOLDER = re.compile(r"(?<![${])\{[A-Z][A-Z0-9_]*\}(?!\})")
+_MUSTER_PLACEHOLDER = re.compile(r"\$\{\{\s*(?:matrix|muster)\.[^{}\n]*\}\}")
+# A placeholder gives text, and these fields take only numbers.
+_NUMERIC_KEY = re.compile(
+    r"(min|max)?replicas|parallelism|completions|backoffLimit|numNodes|maxRestarts|minAvailable|slotsPerWorker"
+    r"|(container|rdzv)?port|\w+count(_per_instance)?|\w+Seconds(AfterFinished)?",
+    re.IGNORECASE,
+)
+_FREE_FORM_KEYS = {"labels", "annotations", "data", "stringData", "rayStartParams", "environment_variables", "inputs"}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"`{key.value}` is given twice; keep one", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        # Merged keys come first. Dropping the overridden ones keeps merges of merges from multiplying.
+        node.value = list({key.value if isinstance(key, yaml.ScalarNode) else id(key): (key, value)
+                           for key, value in node.value}.values())  # fmt: skip
+
+
+for _tag in ("timestamp", "value", "binary"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
+
+
+def parse(file: str, text: str) -> list[Any]:
+    """The file's documents as plain JSON values that share nothing. Empty documents are left out."""
+    # Inside [ ] or { }, a placeholder's braces would be YAML's.
+    hidden = {found: f"muster0placeholder{at}x" for at, found in enumerate(_MUSTER_PLACEHOLDER.findall(text))}
+    text = _MUSTER_PLACEHOLDER.sub(lambda match: hidden[match[0]], text)
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, and holds none in its strings
+    left = MAX_VALUES
+
+    def plain(value: Any) -> Any:
+        nonlocal left
+        left -= 1
+        if left < 0:
+            raise BadInput(Problem(f"it expands to more than {MAX_VALUES:,} values; use fewer aliases", Place(file)))
+        if isinstance(value, Mapping):
+            return {str(plain(key)): plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple | set):
+            return [plain(item) for item in value]
+        if isinstance(value, str) and "muster0placeholder" in value:
+            for original, token in hidden.items():
+                value = value.replace(token, original)
+        return value
+
+    try:
+        return [plain(each) for each in yaml.load_all(text, _Loader) if each is not None]
+    except RecursionError:
+        raise BadInput(Problem("it is nested too deeply, or an alias holds itself", Place(file))) from None
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = mark.line + 1 if mark else None
+        if line and _OWN_PLACEHOLDER.search("".join(text.splitlines()[line - 1 : line])):
+            raise unreplaced(file, text) from None
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        hint = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+        raise BadInput(Problem(f"not valid YAML: {problem}{hint}", Place(file, line))) from None
+
+
+def unreplaced(file: str, text: str) -> BadInput:
+    names = list(dict.fromkeys(_OWN_PLACEHOLDER.findall(text)))
+    line = text.count("\n", 0, text.index(names[0])) + 1
+    message = (
+        f"the file has placeholders of its own ({', '.join(names)}). Give their values in the suite's `defaults`, "
+        f'as in replace: {{"{names[0]}": VALUE}}'
+    )
+    return BadInput(Problem(message, Place(file, line)))
+
+
+def read(source: Source, file: str, text: str) -> list[Any]:
+    """The documents of the job's file or of a companion, with their own placeholders and muster's replaced."""
+    values = {key: str(value) for key, value in source.defaults.get("replace", {}).items() if key}
+    if values:
+        pattern = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
+        text = re.sub(pattern, lambda match: values[match[0]], text)
+    documents = parse(file, text)
+    if any(map(_is_left_open, documents)):
+        raise unreplaced(file, text)
+    return [source.expand(each) for each in documents]
+
+
+def _is_left_open(document: Any) -> bool:
+    """Whether a {PLACEHOLDER} stands where it cannot be meant literally, as it can in a script."""
+    for _, mapping in fields.mappings(document):
+        if any(_OWN_PLACEHOLDER.search(str(mapping.get(key, ""))) for key in ("name", "image", "rdzvEndpoint")):
+            return True
+        if len(mapping) == 1 and all(_OWN_PLACEHOLDER.fullmatch(f"{{{k}}}") and v is None for k, v in mapping.items()):
+            return True
+    return False
+
+
+def apply_set(source: Source, documents: list[Document], default: Document) -> None:
+    """A path may begin with `KIND:` or `KIND/NAME:` to say which documents it is for."""
+    for written, value in source.defaults.get("set", {}).items():
+        address = re.fullmatch(r"([A-Z]\w*)(?:/([^:]+))?: ?(.+)", written)
+        chosen = [default]
+        if address:
+            chosen = [each for each in documents if each.get("kind") == address[1]]
+            chosen = [each for each in chosen if address[2] in (None, fields.get(each, "metadata.name"))]
+        try:
+            if not chosen:
+                raise ValueError(f"there is no {written.partition(':')[0]} among the job's documents")
+            for document in chosen:
+                fields.put(document, address[3] if address else written, value)
+        except ValueError as error:
+            raise source.refusal(f"`set` cannot change {written}: {error}") from None
+    for document in documents:
+        document.update(fields.map_strings(document, _number))
+
+
+def _number(text: str, keys: tuple[str, ...]) -> str | int:
+    numeric = text.isascii() and text.isdigit() and _NUMERIC_KEY.fullmatch(keys[-1])
+    return int(text) if numeric and _FREE_FORM_KEYS.isdisjoint(keys) else text

@@ -1,0 +1,169 @@
+"""Gives documents new names, and keeps the references and host names between them working."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from muster.jobfiles import fields
+from muster.jobfiles.fields import Document
+from muster.jobfiles.kubernetes.kinds import Kinds, key_of
+from muster.jobfiles.kubernetes.layouts import layout_of
+from muster.ownership import digest, slug
+
+# The keys under which a document of a kind is named. Each is the end of a path.
+_REFERENCES = {
+    "Service": ("subdomain", "serviceName", "service.name"),
+    "ConfigMap": ("configMap.name", "configMapRef.name", "configMapKeyRef.name", "configMapName"),
+    "Secret": ("secretName", "secret.name", "secretRef.name", "secretKeyRef.name", "imagePullSecrets.name"),
+    "PersistentVolumeClaim": ("claimName",),
+    "ResourceClaimTemplate": ("resourceClaimTemplateName",),
+    "ServiceAccount": ("serviceAccountName", "serviceAccount", "subjects.name"),
+    "Role": ("roleRef.name",),
+    "TrainingRuntime": ("runtimeRef.name",),
+    "WorkflowTemplate": ("workflowTemplateRef.name", "templateRef.name"),
+    "LocalQueue": ("kueue.x-k8s.io/queue-name",),
+    "PodGroup": ("scheduling.k8s.io/group-name", "scheduling.x-k8s.io/pod-group"),
+}
+# Their controllers make a headless Service of the job's own name.
+_OWN_SERVICE = {("jobset.x-k8s.io", "JobSet"), ("trainer.kubeflow.org", "TrainJob"), ("batch.volcano.sh", "Job")}
+_FREE_TEXT = {"command", "args", "value", "data", "stringData", "source", "entrypoint", "runtimeEnvYAML", "host"}
+_FREE_TEXT |= {"rdzvEndpoint", "rdzvHost"}
+_NAME_LABEL = re.compile(r"(.*/)?(job|jobset|statefulset)-name|workflows\.argoproj\.io/workflow")
+# Variables and flags whose value is a host, or the name from which code builds one.
+_HOST_WORD = (
+    r"(?:addr|address|hosts?|hostname|endpoints?|server|service|svc|domain|ip|master|coordinator)(?:[-_]?name)?"
+)
+_JOB_WORD = r"(?:job(?:set)?[-_]?(?:name|id)|rdzv[-_]id)"
+_START, _END = r"(?<![\w.-])", r"(?![\w-])"
+
+
+def name_of(document: Document) -> str:
+    return str(document["metadata"]["name"])
+
+
+def unique_names(documents: Sequence[Document], kinds: Kinds, run: str) -> dict[str, str]:
+    """{old: new}. Documents that share a name go on sharing it, since a host name does not say which one it means."""
+    limits: dict[str, int] = {}
+    for document in documents:
+        layout = layout_of(document, kinds)
+        # Controllers append a role, two indexes and five random letters.
+        room = max((len(each.role) + 14 for each in layout.templates(document)), default=0)
+        limits[name_of(document)] = min(limits.get(name_of(document), 63), layout.kind.name_limit, 63 - room)
+    return {old: f"{_stem(old, limit - 9)}-{digest(f'{run} {old}')}" for old, limit in limits.items()}
+
+
+def _stem(name: str, length: int) -> str:
+    stem = slug(name)
+    return (stem if stem[:1].isalpha() else f"m{stem}")[: max(length, 1)].rstrip("-")
+
+
+class Hosts:
+    """Recognises, in free text, the host names that a set of documents brings about."""
+
+    def __init__(self, documents: Sequence[Document], kinds: Kinds) -> None:
+        self.services = {
+            name_of(each) for each in documents if each["kind"] == "Service" or key_of(each) in _OWN_SERVICE
+        }
+        # {name of a job or StatefulSet: what stands between it and a pod's index}
+        self.owners: dict[str, set[str]] = {}
+        for each in documents:
+            if key_of(each) in kinds or each["kind"] == "StatefulSet":
+                roles = {template.role.lower() for template in layout_of(each, kinds).templates(each)} | {"node"}
+                self.owners.setdefault(name_of(each), {""}).update(rf"{re.escape(role)}-(?:\d+-)?" for role in roles)
+        self._namespaces = {"default", *(str(fields.get(each, "metadata.namespace", "default")) for each in documents)}
+
+    def replace(self, text: str, introduced_by: str, change: Callable[[str, str, str, str], str]) -> str:
+        """`change(owner, rest of the pod's name, service, domain)` gives each host's replacement; any may be empty.
+
+        A name such as `etcd` or `pytorch` is also a command or a folder, so a bare one counts only where a port, a
+        scheme, or the flag or variable that it is `introduced_by` shows it to be a host.
+        """
+        service = f"(?P<service>{_any(self.services)})"
+        domain = rf"(?P<domain>\.(?:{_any(self._namespaces)})(?:\.svc[\w.-]*)?{_END}|\.[^\s.]+\.svc{_END}[\w.-]*)?"
+        pod = "|".join(f"{re.escape(name)}-(?:{'|'.join(roles)})" for name, roles in self.owners.items()) or "(?!)"
+        index = r"(?:\d+|\$?\{[^{}]*\}|\$\([^()]*\)|\$\w+|%d)"
+        # A pod, a Service or both. A Service may also follow a pod's name that a variable stands for.
+        start = rf"(?:{_START}(?P<pod>(?:{pod}){index}){_END}|(?<![\w-]))"
+        pattern = rf"{start}(?:(?(pod)\.){service}{_END})?(?(service)|(?(pod)|(?!))){domain}"
+
+        def replacement(match: re.Match[str]) -> str:
+            before = f"{introduced_by} {text[max(match.start() - 80, 0) : match.start()]}"
+            return self._host(match, before, text[match.end() : match.end() + 4], change)
+
+        return re.sub(pattern, replacement, text)
+
+    def _host(self, match: re.Match[str], before: str, after: str, change: Callable[[str, str, str, str], str]) -> str:
+        pod, service, domain = (match[group] or "" for group in ("pod", "service", "domain"))
+        in_path = before.endswith("/") and not before.endswith("://")
+        # After a dot comes an attribute or a public domain, unless a variable or an index stands before it.
+        dotted = before.endswith(".") and not re.search(r"(?:[})\d]|\$\w+)\.$", before)
+        if in_path or dotted or (not domain and re.match(r"\.[A-Za-z]", after)):
+            return match[0]
+        shown = pod or domain or re.match(r":[\d$]", after) or before.endswith(("://", "@", "."))
+        shown = shown or re.search(
+            rf"(?:{_HOST_WORD}|nslookup|getent hosts|nc -z|ping)[\"']?[=: ]+[\"']?$", before, re.I
+        )
+        if not shown and not ("-" in service and service not in self.owners and not after.startswith("/")):
+            return match[0]
+        owner = max((each for each in self.owners if pod.startswith(f"{each}-")), key=len, default="")
+        return change(owner, pod[len(owner) :], service, domain)
+
+
+def _any(names: set[str]) -> str:
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+
+
+def rewrite_text(document: Document, change: Callable[[str, str], str]) -> None:
+    """Changes commands, arguments, variables and configuration, given with the flag or name that introduces each."""
+    for key, mapping in list(fields.mappings(document)):
+        for name, value in mapping.items():
+            if name not in _FREE_TEXT and not (key == "stringData" or (key, document["kind"]) == ("data", "ConfigMap")):
+                continue
+            if isinstance(value, str):
+                mapping[name] = change(value, str(mapping.get("name", "")) if name == "value" else name)
+            elif isinstance(value, list):
+                earlier = ["", *(str(each) if str(each).startswith("-") else "" for each in value)]
+                mapping[name] = [
+                    change(v, e) if isinstance(v, str) else v for v, e in zip(value, earlier, strict=False)
+                ]
+
+
+def rename(
+    documents: Sequence[Document], kinds: Kinds, new: Mapping[str, str], namespace: str | None
+) -> list[Document]:
+    """Copies with their new names, in `namespace`. None stands for the namespace of whoever sends them."""
+    hosts = Hosts(documents, kinds)
+    named = {(each["kind"], name_of(each)) for each in documents}
+    named |= {("Service", each) for each in hosts.services}
+
+    def reference(text: str, keys: tuple[str, ...]) -> str:
+        if text not in new:
+            return text
+        ends = {keys[-1], ".".join(keys[-2:])}
+        is_reference = any((kind, text) in named and ends.intersection(at) for kind, at in _REFERENCES.items())
+        is_label = text in hosts.owners and _NAME_LABEL.fullmatch(keys[-1])
+        return new[text] if is_reference or is_label or keys == ("metadata", "name") else text
+
+    def host(owner: str, rest: str, service: str, domain: str) -> str:
+        _, _, tail = domain[1:].partition(".")
+        domain = f".{namespace}.{tail}".rstrip(".") if domain and namespace else ""
+        return ".".join(filter(None, [new.get(owner, "") + rest, new.get(service)])) + domain
+
+    def free_text(text: str, introduced_by: str) -> str:
+        text = hosts.replace(text, introduced_by, host)
+        pattern = rf"((?i:{_JOB_WORD})[= ]+[\"']?)({_any(set(hosts.owners))}){_END}"
+        return re.sub(pattern, lambda match: match[1] + new[match[2]], f"{introduced_by} {text}")[
+            len(introduced_by) + 1 :
+        ]
+
+    renamed = [fields.map_strings(each, reference) for each in documents]
+    for document in renamed:
+        rewrite_text(document, free_text)
+        document["metadata"].pop("namespace", None)
+        for _, mapping in fields.mappings(document):
+            if _NAME_LABEL.fullmatch(str(mapping.get("key"))) and isinstance(mapping.get("values"), list):
+                mapping["values"] = [new[each] if each in hosts.owners else each for each in mapping["values"]]
+            if mapping.get("kind") == "ServiceAccount" and mapping.get("name") in new.values():
+                mapping.pop("namespace", None)  # a RoleBinding's subject is then in the binding's own
+    return renamed

@@ -1,0 +1,167 @@
+"""Kubernetes manifests, read into a Job."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from muster.config.paths import find_files
+from muster.errors import BadInput, Place, Problem
+from muster.jobfiles import documents, fields, not_jobs
+from muster.jobfiles.fields import Document, section
+from muster.jobfiles.kubernetes import plain
+from muster.jobfiles.kubernetes.kinds import Kinds, key_of, table
+from muster.jobfiles.kubernetes.layouts import layout_of
+from muster.jobfiles.kubernetes.names import name_of
+from muster.jobfiles.kubernetes.rehearsal import BATCH_JOB, rehearse
+from muster.jobfiles.manifests import Manifests
+from muster.jobfiles.model import Checkout, Job, Nodes, Settings
+from muster.jobfiles.source import Source
+
+_CLUSTER_WIDE = re.compile(
+    r"Cluster\w+|PersistentVolume|PriorityClass|StorageClass|RuntimeClass|CustomResourceDefinition|ResourceFlavor|Queue"
+)
+# What `kubectl get -o yaml` adds, and a create call refuses or must not repeat.
+_SERVER_FIELDS = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields", "ownerReferences")
+
+
+def read_manifests(source: Source, parsed: list[Any]) -> Job:
+    kinds = table(source.kinds)
+    own = list(_manifests(source.file, parsed))
+    jobs = [each for each in own if key_of(each) in kinds]
+    if not jobs:
+        raise source.refusal(not_jobs.explain_manifests(own))
+    everything = [*_companions(source), *own]
+    documents.apply_set(source, everything, jobs[0])
+    # Each run has the cluster's namespace, and muster deletes nothing that could hold other people's work.
+    everything = [each for each in everything if key_of(each) != ("", "Namespace")]
+    jobs = [each for each in everything if key_of(each) in kinds]
+    for document in everything:
+        _check(source, document, everything, kinds)
+
+    settings = _settings(source)
+    needed = sum(layout_of(each, kinds).nodes(each) for each in jobs) or 1
+    if source.provider == "local":
+        return _rehearsal(source, everything, kinds, settings)
+    if source.provider == "azureml":
+        raise source.refusal(f"a {jobs[0]['kind']} needs a Kubernetes cluster, and this node type's is Azure ML")
+    wrapped = any((settings.checkout, settings.outputs, settings.setup, settings.python, settings.packages))
+    if wrapped:
+        for job in jobs:
+            _ensure_command(source, job, kinds)
+    operator, unique = source.defaults.get("operator"), source.defaults.get("unique-names", True)
+    return Job(
+        source.file,
+        Manifests(tuple(everything), kinds, operator, unique, wrapped),
+        source.nodes or Nodes(needed, needed),
+        settings,
+        notes=tuple(note for job in jobs for note in _notes(job, everything, kinds, settings)),
+    )
+
+
+def _manifests(file: str, parsed: list[Any]) -> Iterator[Document]:
+    for number, document in enumerate(parsed, 1):
+        if not (isinstance(document, dict) and document.get("apiVersion") and isinstance(document.get("kind"), str)):
+            raise BadInput(Problem(f"document {number} needs an `apiVersion` and a `kind`", Place(file)))
+        if document["kind"] == "List":
+            yield from _manifests(file, document.get("items") or [])
+            continue
+        document.pop("status", None)
+        metadata = section(document, "metadata")
+        for key in _SERVER_FIELDS:
+            metadata.pop(key, None)
+        stem = str(metadata.pop("generateName", "")).rstrip("-")
+        metadata["name"] = str(metadata.get("name") or stem or document["kind"].lower())
+        yield document
+
+
+def _companions(source: Source) -> Iterator[Document]:
+    for pattern in source.defaults.get("with", ()):
+        for file in find_files(source.root, pattern, Place(source.file, key="with")):
+            yield from _manifests(file, documents.read(source, file, source.read(file)))
+
+
+def _check(source: Source, document: Document, everything: list[Document], kinds: Kinds) -> None:
+    try:
+        if _CLUSTER_WIDE.fullmatch(document["kind"]):
+            raise ValueError(
+                "it belongs to the whole cluster, and a run stays in its namespace. Apply it once, by hand"
+            )
+        if sum((key_of(each), name_of(each)) == (key_of(document), name_of(document)) for each in everything) > 1:
+            raise ValueError("it is given twice; keep one")
+        for key, mapping in fields.mappings(document):
+            if key in ("containers", "initContainers"):
+                _check_container(mapping)
+        layout = layout_of(document, kinds)
+        if key_of(document) in kinds or layout.kind.pods:
+            layout.check(document)
+            layout.nodes(document)
+        if key_of(document) in plain.CONVERTERS:
+            plain.as_plain_jobs(document, everything)
+    except ValueError as error:
+        raise source.refusal(str(error), f"{document['kind']} {name_of(document)}") from None
+
+
+def _check_container(container: Document) -> None:
+    image = container.get("image", "")
+    if "<" in str(image):
+        raise ValueError(f"its image, {image}, is still to be filled in. Give the value with `replace`")
+    for key, kind, example in (("command", str, "[python, train.py]"), ("args", str, '["--epochs", "3"]'),
+                               ("env", dict, "[{name: A, value: b}]")):  # fmt: skip
+        value = container.get(key) or []
+        if not (isinstance(value, list) and all(isinstance(each, kind) for each in value)):
+            raise ValueError(f"`{key}` of container {container.get('name')} must be a list like {example}")
+
+
+def _settings(source: Source) -> Settings:
+    """Such a job brings its own code, so it gets the checkout and is measured only on request."""
+    coverage = source.settings.coverage if "coverage" in source.defaults else None
+    needs_checkout = "checkout" in source.defaults or (coverage is not None and not coverage.after_marker)
+    return replace(source.settings, coverage=coverage, checkout=source.settings.checkout if needs_checkout else None)
+
+
+def _ensure_command(source: Source, job: Document, kinds: Kinds) -> None:
+    """The agent starts the container's command, and cannot know an image's entrypoint."""
+    workers = layout_of(job, kinds).workers(job)
+    if key_of(job) == plain.ELASTIC_JOB:
+        workers[0].setdefault("command", plain.TORCHRUN)
+    # One with neither is a server whose command the operator supplies, such as an MPI worker.
+    if not any(each.get("command") for each in workers) or any(
+        each.get("args") for each in workers if not each.get("command")
+    ):
+        raise source.refusal(
+            "`checkout`, `coverage`, `outputs`, `setup` and `packages` need the `command` of each container, and here "
+            "it is left to the image or the operator. Give it, in the file or with `set`, or do without these keys",
+            f"{job['kind']} {name_of(job)}",
+        )
+
+
+def _rehearsal(source: Source, everything: list[Document], kinds: Kinds, settings: Settings) -> Job:
+    runnable = []
+    for document in everything:
+        key = key_of(document)
+        if key == plain.ELASTIC_JOB:
+            _ensure_command(source, document, kinds)
+        if key in kinds and key != BATCH_JOB and key not in plain.CONVERTERS:
+            raise source.refusal(
+                f"a {document['kind']} of {key[0]} needs {kinds[key].operator}, so it runs only on a node type of a "
+                "Kubernetes cluster. This machine can rehearse a batch Job, an ElasticJob or a PyTorchJob"
+            )
+        runnable += plain.as_plain_jobs(document, everything) if key in plain.CONVERTERS else [document]
+    try:
+        workload, notes = rehearse(runnable, kinds)
+    except ValueError as error:
+        raise source.refusal(f"cannot be rehearsed: {error}") from None
+    nodes = Nodes(len(workload.roles), len(workload.roles))
+    return Job(
+        source.file, workload, nodes, replace(settings, checkout=settings.checkout or Checkout()), notes=tuple(notes)
+    )
+
+
+def _notes(job: Document, everything: list[Document], kinds: Kinds, settings: Settings) -> Iterator[str]:
+    if key_of(job) == plain.ELASTIC_JOB and not plain.brings_rendezvous(job, everything):
+        yield "The ElasticJob's workers meet at a c10d rendezvous on worker 0; rdzvEndpoint is not used."
+    if settings.checkout and any(each.get("workingDir") for each in layout_of(job, kinds).workers(job)):
+        yield "Commands run in the checkout, not in the container's workingDir."

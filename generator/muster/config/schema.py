@@ -104,6 +104,10 @@ SUITE = record(
         ),
         "max-parallel": integer("The most lanes that run at once.", minimum=1),
         "reuse": flag("Run cells that need the same nodes in turn on one pool."),
+        "paths": listing(
+            "A pull request runs only the cells for which one of these files, the job file, a file that its commands "
+            "name, or muster.yml changed. Globs, `!` and matrix placeholders work."
+        ),
         "budget": number("Refuse a run whose worst-case cost is above this."),
         "codecov": either("Upload the merged coverage to Codecov.", {"type": "boolean"}, record("Settings.", _CODECOV)),
         "runs-on": either(

@@ -65,6 +65,7 @@ def build_suite(name: str, keys: Mapping[str, Any], matrix: Matrix, place: Place
         triggers=_triggers(keys.get("on", {})),
         inputs={name: _input(each) for name, each in keys.get("inputs", {}).items()},
         max_parallel=keys.get("max-parallel"),
+        paths=tuple(keys["paths"]) if "paths" in keys else None,
         reuse=keys.get("reuse", False),
         budget=keys.get("budget"),
         codecov=_codecov(keys.get("codecov", False)),

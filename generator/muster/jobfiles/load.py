@@ -15,6 +15,7 @@ from muster.config.validation import conform
 from muster.errors import BadInput, Problem
 from muster.jobfiles.model import Job
 from muster.jobfiles.native import contradictions, read_native
+from muster.jobfiles.shell_inputs import fill_job
 
 _MERGED_KEYS = ("env", "secrets", "checkout", "coverage", "expect", "pod")
 
@@ -46,8 +47,8 @@ class JobReader:
         if parsed.source is None:
             raise BadInput(*parsed.problems)
         problems = list(parsed.problems)
-        own = placeholders.fill_map(parsed.source, problems)
-        source = _over(placeholders.fill_map(defaults, problems), own)
+        own = fill_job(parsed.source, placeholders, problems)
+        source = _over(fill_job(defaults, placeholders, problems), own)
         keys = conform(source, DEFAULTS, problems, unfilled=bool(problems))
         problems += contradictions(source, own if file else source)
         if not any(nearest(key, COMMAND_KEYS) for key in source if key in COMMAND_KEYS or key not in JOB["properties"]):

@@ -118,3 +118,5 @@ class Job:
     # Told to the user at launch; `rehearsal_notes` only under `--local`.
     notes: tuple[str, ...] = ()
     rehearsal_notes: tuple[str, ...] = ()
+    # Files and folders that it is made from, beside `file` and those that its commands name. For a suite's `paths`.
+    code: tuple[str, ...] = ()

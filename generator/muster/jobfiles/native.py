@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from muster.agent.spec import Role
 from muster.config.job_schema import COMMAND_KEYS
-from muster.config.paths import find_files
+from muster.config.paths import find_files, matching
 from muster.config.source import Map, locate
 from muster.errors import BadInput, Problem
 from muster.jobfiles.model import AgentJob, Job, Nodes, RunnerScript, Workload
@@ -21,7 +21,8 @@ ELASTIC_RESTARTS = 3
 
 def read_native(root: Path, file: str | None, keys: Mapping[str, Any], source: Map) -> Job:
     nodes = read_nodes(keys, source) or Nodes()
-    return Job(file, _workload(root, keys, source, nodes), nodes, read_settings(keys, source))
+    lists = _test_lists(root, keys, source)
+    return Job(file, _workload(root, keys, source, nodes, lists), nodes, read_settings(keys, source), code=lists)
 
 
 def contradictions(source: Map, own: Map) -> Iterator[Problem]:
@@ -47,14 +48,14 @@ def contradictions(source: Map, own: Map) -> Iterator[Problem]:
         yield Problem("muster's own jobs always run in the checkout; remove this key", locate(source, "checkout"))
 
 
-def _workload(root: Path, keys: Mapping[str, Any], source: Map, nodes: Nodes) -> Workload:
+def _workload(root: Path, keys: Mapping[str, Any], source: Map, nodes: Nodes, lists: Sequence[str]) -> Workload:
     if "runner" in keys:
         return RunnerScript(keys["runner"])
     if "run" in keys:
         role = Role(nodes.max, script=keys["run"])
     else:
         each = "pytest-each" in keys
-        launches = [[test] for test in _tests(root, keys, source)] if each else [_arguments(keys, source, "pytest")]
+        launches = [[test] for test in _tests(root, keys, lists)] if each else [_arguments(keys, source, "pytest")]
         role = Role(nodes.max, pytest=[launch + _arguments(keys, source, "pytest-args") for launch in launches])
     return AgentJob(
         roles=(role,),
@@ -76,11 +77,17 @@ def _arguments(keys: Mapping[str, Any], source: Map, key: str) -> list[str]:
     return arguments
 
 
-def _tests(root: Path, keys: Mapping[str, Any], source: Map) -> list[str]:
+def _test_lists(root: Path, keys: Mapping[str, Any], source: Map) -> tuple[str, ...]:
+    written = keys.get("pytest-each")
+    if not isinstance(written, str) or "::" in written or written.endswith(".py"):
+        return ()
+    return tuple(find_files(root, written, locate(source, "pytest-each")))
+
+
+def _tests(root: Path, keys: Mapping[str, Any], lists: Sequence[str]) -> list[str]:
+    if lists:
+        return list(dict.fromkeys(test for file in lists for test in read_test_list(root, file)))
     written = keys["pytest-each"]
-    if isinstance(written, list):
-        return list(dict.fromkeys(map(normalise_test, written)))
-    if "::" in written or written.endswith(".py"):
-        return [normalise_test(written)]
-    files = find_files(root, written, locate(source, "pytest-each"))
-    return list(dict.fromkeys(test for file in files for test in read_test_list(root, file)))
+    tests = map(normalise_test, written if isinstance(written, list) else [written])
+    # pytest expands no globs.
+    return list(dict.fromkeys(file for test in tests for file in ("::" not in test and matching(root, test)) or [test]))

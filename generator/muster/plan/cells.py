@@ -9,8 +9,9 @@ from muster import providers
 from muster.config.clusters import read_cluster, read_node_type
 from muster.config.matrix import JOB, NODE_TYPE
 from muster.config.model import LOCAL_CLUSTER, LOCAL_NODE_TYPE, ClusterConfig, Combination, Config, NodeType
+from muster.config.paths import normalise
 from muster.config.placeholders import Placeholders, holds_placeholder
-from muster.config.source import Map, section
+from muster.config.source import Map, Text, items, section
 from muster.context import RunContext
 from muster.errors import BadInput, Place, Problem
 from muster.jobfiles.load import JobReader
@@ -43,16 +44,16 @@ class CellBuilder:
         values |= {"gpus": str(node_type.gpus), "namespace": cluster.namespace or "default"}
 
         file = slot.matrix.get(JOB)
-        defaults = section(section(section(self._config.source, "suites"), slot.suite.name), "defaults")
-        job = self._jobs.read(
-            str(file) if file else None, defaults, Placeholders(slot.matrix, values, siblings), cluster.provider
-        )
+        suite = section(section(self._config.source, "suites"), slot.suite.name)
+        defaults = section(suite, "defaults")
+        placeholders = Placeholders(slot.matrix, values, siblings)
+        job = self._jobs.read(str(file) if file else None, defaults, placeholders, cluster.provider)
         if isinstance(job.workload, AgentJob) and not job.workload.image and _needs_image(cluster):
             place = Place(job.file) if job.file else defaults.place
             raise BadInput(Problem(f"needs an `image` to run on node type {name}; only `local` needs none", place))
         if self._selection.keep is not None:
             job = replace(job, settings=replace(job.settings, keep=self._selection.keep))
-        return Cell(slot.id, slot.suite.name, slot.matrix, cluster, node_type, job, rehearsed=local)
+        return Cell(slot.id, slot.suite.name, slot.matrix, cluster, node_type, job, local, _paths(suite, placeholders))
 
     def _hardware(self, name: str, placeholders: Placeholders) -> tuple[NodeType, ClusterConfig]:
         problems: list[Problem] = []
@@ -78,6 +79,19 @@ class CellBuilder:
         if problems:
             raise BadInput(*problems)
         return filled
+
+
+def _paths(suite: Map, placeholders: Placeholders) -> tuple[str, ...]:
+    problems: list[Problem] = []
+    filled = items(placeholders.fill(suite["paths"], problems)) if "paths" in suite else []
+    problems += [Problem("must be a path or a glob", each.place) for each in filled if not isinstance(each, Text)]
+    if problems:
+        raise BadInput(*problems)
+    return tuple(
+        "!" * each.startswith("!") + normalise(each.removeprefix("!"), each.place)
+        for each in filled
+        if isinstance(each, Text)
+    )
 
 
 def _needs_image(cluster: ClusterConfig) -> bool:

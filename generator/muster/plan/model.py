@@ -20,6 +20,8 @@ class Cell:
     job: Job
     # Moved to this machine by `--local`.
     rehearsed: bool = False
+    # The suite's `paths`, for this cell.
+    paths: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

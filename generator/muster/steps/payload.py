@@ -65,8 +65,9 @@ def _runtime_files() -> Iterator[tuple[str, str]]:
         assert spec and spec.origin, f"{package} is one of muster's requirements"
         folder = Path(spec.origin).parent
         for path in sorted(folder.rglob("*")):
-            # Compiled files would not fit the node's Python.
-            if path.is_file() and path.suffix not in (".pyc", ".so", ".pyd"):
+            # coverage's tracer makes measuring much faster, and loads only on a Python that it fits.
+            compiled = path.suffix in (".pyc", ".so", ".pyd") and not path.match("coverage/tracer.*.so")
+            if path.is_file() and not compiled:
                 yield str(target / path.relative_to(folder)), os.path.realpath(path)
 
 

@@ -1,0 +1,89 @@
+"""With `paths`, which cells a pull request's changes concern."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from muster.config.model import Config
+from muster.jobfiles.model import AgentJob, Job, RunnerScript
+from muster.plan.model import Cell
+
+# Where pytest finds tests when it is given no path.
+_ANY_TEST = ("**/test_*.py", "**/*_test.py", "**/conftest.py")
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+def touched(config: Config, cells: Sequence[Cell], changed: Sequence[str]) -> list[Cell]:
+    """The cells to run when these files were added, changed or deleted. Without `paths`, a suite runs in full."""
+    files = [unicodedata.normalize("NFC", file) for file in changed]
+
+    @cache
+    def changed_under(patterns: tuple[str, ...]) -> bool:
+        return any(_listed(patterns, file) for file in files)
+
+    def concerns(cell: Cell) -> bool:
+        suite = config.suites[cell.suite]
+        if suite.paths is None:
+            return True
+        own = (config.file, f".github/workflows/muster-{suite.slug}.yml", ".github/muster", *cell.job.code)
+        code = (*own, *filter(None, [cell.job.file]), *_named_in_commands(config.root, cell.job))
+        return changed_under(cell.paths) or any(changed_under((each,)) for each in code if not each.startswith("!"))
+
+    return [cell for cell in cells if concerns(cell)]
+
+
+def _listed(patterns: Sequence[str], file: str) -> bool:
+    """As on GitHub, the last pattern that matches decides, and one that starts with ! takes the file out."""
+    for pattern in reversed(patterns):
+        if _compiled(pattern.removeprefix("!")).fullmatch(file):
+            return not pattern.startswith("!")
+    return False
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """A folder stands for all that is in it."""
+    pattern = unicodedata.normalize("NFC", "**" if pattern == "." else pattern)
+    parts = re.findall(r"\*\*/|\*\*|\[(?:\w-\w|\w)+\]|.", re.sub(r"\*{3,}", "**", pattern), re.DOTALL)
+    return re.compile(f"(?:{''.join(map(_translated, parts))}|{re.escape(pattern)})(?:/.*)?", re.DOTALL)
+
+
+def _translated(part: str) -> str:
+    is_class = part.startswith("[") and len(part) > 1 and all(a <= b for a, b in re.findall(r"(\w)-(\w)", part))
+    return part if is_class else _WILDCARDS.get(part) or re.escape(part)
+
+
+def _named_in_commands(root: Path, job: Job) -> Iterator[str]:
+    """Every word counts as a path, since one that names a file which was just deleted looks like any other."""
+    scripts = [job.settings.setup or ""]
+    if isinstance(job.workload, RunnerScript):
+        scripts.append(job.workload.command)
+    for role in job.workload.roles if isinstance(job.workload, AgentJob) else ():
+        scripts += [role.script or "", *(role.argv or ())]
+        for arguments in role.pytest or ():
+            yield from _tests(root, arguments)
+    for script in scripts:
+        for quoted, bare in re.findall(r"""["']([^"'\n]+)["']|([^\s"';&|()<>=]+)""", script):
+            yield from _paths([quoted, *quoted.split(), bare])
+        for module in re.findall(r"\s-m\s+([\w.]+)", script):
+            yield from (module.replace(".", "/") + ending for ending in ("", ".py"))
+
+
+def _tests(root: Path, arguments: Sequence[str]) -> Iterator[str]:
+    paths = list(_paths([argument.partition("::")[0] for argument in arguments]))
+    yield from paths
+    if not any(path.endswith(".py") or posixpath.isdir(root / path) for path in paths):
+        yield from _ANY_TEST
+    for path in paths:
+        yield from (f"{folder}/conftest.py".removeprefix("./") for folder in Path(path).parents)
+
+
+def _paths(words: Sequence[str]) -> Iterator[str]:
+    # `pip install .` and `echo *` would make every change count.
+    normal = (posixpath.normpath(word) for word in words if word)
+    return (path for path in normal if path.strip(".*/"))

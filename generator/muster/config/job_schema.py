@@ -17,6 +17,7 @@ from muster.config.keys import (
     record,
     text,
 )
+from muster.results import expect
 
 MAX_NODES = 1000
 COMMAND_KEYS = ("run", "pytest", "pytest-each", "runner")
@@ -108,6 +109,7 @@ JOB_KEYS: dict[str, Schema] = {
         record("Settings.", _COVERAGE),
     ),
     "outputs": listing("Files or globs to bring back from each node's checkout."),
+    "expect": expect.SCHEMA,
     "pod": {"type": "object", "description": "Merged over the pod template on Kubernetes."},
     "timeout": duration("How long the job may run.", default="30m"),
     "start-timeout": duration("How long to wait for the nodes, and then for the job to start on them.", default="15m"),

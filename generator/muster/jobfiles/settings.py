@@ -10,6 +10,7 @@ from muster.config.paths import normalise
 from muster.config.source import Map, locate
 from muster.errors import BadInput, Problem
 from muster.jobfiles.model import Checkout, Coverage, Nodes, Repository, Settings
+from muster.results import expect
 
 _LIMITS = ("timeout", "start-timeout", "silence-timeout", "test-timeout")
 _AS_WRITTEN = ("setup", "python", "index-url", "pre", "env", "expect", "pod", "allow-no-tests")
@@ -36,6 +37,8 @@ def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
         for name in keys.get("env", ())
         if name in secrets
     ]
+    expected = keys.get("expect", {})
+    problems += [Problem(message, locate(source, "expect", *route)) for route, message in expect.mistakes(expected)]
     if problems:
         raise BadInput(*problems)
     return Settings(
@@ -43,7 +46,7 @@ def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
         coverage=_coverage(keys.get("coverage", True)),
         secrets=secrets,
         packages=tuple(keys.get("packages", ())),
-        outputs=_paths(keys.get("outputs", ()), source, "outputs"),
+        outputs=(*_paths(keys.get("outputs", ()), source, "outputs"), *expect.wanted_outputs(expected)),
         **{key.replace("-", "_"): value for key, value in given.items()},
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from muster.backends.kubernetes.keys import NODE_TYPE_KEYS
 from muster.providers.info import Login, ProviderInfo
 
 if TYPE_CHECKING:
@@ -35,4 +36,5 @@ INFO = ProviderInfo(
         },
         "context": {"type": "string", "description": "The kubeconfig's context. Default: its current one."},
     },
+    node_type_keys=NODE_TYPE_KEYS,
 )

@@ -17,6 +17,7 @@ from muster.config.keys import (
     record,
     text,
 )
+from muster.jobfiles import foreign_keys
 from muster.results import expect
 
 MAX_NODES = 1000
@@ -51,6 +52,7 @@ _COVERAGE = {
         "description": "Measure branches. Default: the project's coverage settings, else on.",
     },
     "fail-under": number("Fail if the merged coverage is below this percentage.", maximum=100),
+    **foreign_keys.COVERAGE_KEYS,
 }
 
 JOB_KEYS: dict[str, Schema] = {
@@ -122,4 +124,4 @@ JOB_KEYS: dict[str, Schema] = {
 }
 
 JOB = record("A job that muster runs on one or more nodes.", JOB_KEYS)
-DEFAULTS = record("Job keys for all of the suite's jobs. A job file's own keys win.", JOB_KEYS)
+DEFAULTS = record("Job keys for all of the suite's jobs. A job file's own keys win.", JOB_KEYS | foreign_keys.JOB_KEYS)

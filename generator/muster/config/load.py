@@ -10,7 +10,7 @@ from muster.config.location import find_config, repository_root
 from muster.config.matrix import MatrixReader
 from muster.config.model import LOCAL_CLUSTER, LOCAL_NODE_TYPE, Config, Suite
 from muster.config.parsing import parse_yaml
-from muster.config.source import Map, section
+from muster.config.source import Map, section, without_anchors
 from muster.config.suites import build_suite, suite_problems
 from muster.config.text import read_text
 from muster.config.validation import conform, in_file_order
@@ -24,9 +24,7 @@ def load_config(start: Path) -> Config:
         raise BadInput(f"there is no muster.yml in {repository_root(start)} or its .github; `muster init` writes one")
     root, file = found
     problems: list[Problem] = []
-    source = parse_yaml(read_text(root, file), file, problems)
-    # Keys that start with x- hold anchors, as in a Compose file.
-    source = Map(source.place, (entry for entry in source.items() if not entry[0].startswith("x-")))
+    source = without_anchors(parse_yaml(read_text(root, file), file, problems))
     keys = conform(source, schema.CONFIG, problems, unfilled=True)
 
     clusters = {LOCAL_CLUSTER.name: LOCAL_CLUSTER}

@@ -57,13 +57,17 @@ class Placeholders:
             return node
         return None if value is None else _placed(value, node)
 
-    def expand(self, value: Any, place: Place) -> Any:
-        """The same for plain values, which come from another system's parser. Raises BadInput."""
+    def expand(self, value: Any, file: str, text: str) -> Any:
+        """The same for plain values, which another system's parser made of `text`. Raises BadInput."""
         if isinstance(value, Mapping):
-            return {key: self.expand(each, place) for key, each in value.items()}
+            return {key: self.expand(each, file, text) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return [self.expand(each, place) for each in value]
-        return self._replace(value, place) or "" if isinstance(value, str) and has_placeholder(value) else value
+            return [self.expand(each, file, text) for each in value]
+        if not (isinstance(value, str) and (first := PLACEHOLDER.search(value))):
+            return value
+        before, found, _ = text.partition(first[0])
+        filled = self._replace(value, Place(file, before.count("\n") + 1 if found else None))
+        return "" if filled is None else filled
 
     def _replace(self, text: str, place: Place) -> Any:
         if whole := PLACEHOLDER.fullmatch(text):

@@ -20,6 +20,7 @@ from muster.config.keys import (
     record,
     text,
 )
+from muster.jobfiles import foreign_keys
 
 # Letters of any script are welcome, and editors' regular expressions have no \w for them.
 _NEVER_IN_NAMES = r"\x00-\x1f\x21-\x2c\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa0"
@@ -168,6 +169,7 @@ CONFIG = record(
         "clusters": mapping("Clusters by name. `local` always exists.", _BY_PROVIDER, propertyNames=NAME),
         "node-types": mapping("Kinds of node by name. `local` always exists.", _BY_PROVIDER, propertyNames=NAME),
         "suites": mapping("Suites by name.", SUITE, propertyNames=NAME, minProperties=1),
+        **foreign_keys.TOP_KEYS,
     },
     required=["suites"],
 )

@@ -70,3 +70,8 @@ def as_text(node: Node) -> Any:
     if isinstance(node, Map):
         return {key: as_text(value) for key, value in node.items()}
     return [as_text(item) for item in node] if isinstance(node, Seq) else str(node)
+
+
+def without_anchors(top: Map) -> Map:
+    """As in a Compose file, keys at the top that start with x- only hold anchors."""
+    return Map(top.place, (entry for entry in top.items() if not entry[0].startswith("x-")))

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
-from muster.config.job_schema import COMMAND_KEYS, DEFAULTS, JOB
+from muster.config.job_schema import COMMAND_KEYS, DEFAULTS
 from muster.config.model import Config
 from muster.config.parsing import parse_yaml
 from muster.config.placeholders import Placeholders
-from muster.config.source import Map, Node, Text, items
-from muster.config.suggest import nearest
+from muster.config.source import Map, Node, Text, items, without_anchors
 from muster.config.text import read_text
 from muster.config.validation import conform
 from muster.errors import BadInput, Problem
+from muster.jobfiles.foreign import is_foreign, read_foreign
 from muster.jobfiles.model import Job
 from muster.jobfiles.native import contradictions, read_native
+from muster.jobfiles.settings import read_nodes, read_settings
 from muster.jobfiles.shell_inputs import fill_job
+from muster.jobfiles.source import Source
 
 _MERGED_KEYS = ("env", "secrets", "checkout", "coverage", "expect", "pod")
 
@@ -25,7 +28,7 @@ class _File:
     text: str
     # None: the file is another system's.
     source: Map | None
-    problems: list[Problem]
+    problems: tuple[Problem, ...] = ()
 
 
 class JobReader:
@@ -33,7 +36,7 @@ class JobReader:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._files: dict[str, _File] = {}
+        self._files: dict[str, _File | BadInput] = {}
 
     def read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str) -> Job:
         # The number of nodes is both a placeholder and something that the job says, so the first reading finds it.
@@ -43,29 +46,36 @@ class JobReader:
         return job
 
     def _read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str) -> Job:
-        parsed = self._file(file) if file else _File("", Map(defaults.place), [])
-        if parsed.source is None:
+        parsed = self._file(file) if file else _File("", Map(defaults.place))
+        if isinstance(parsed, BadInput):
             raise BadInput(*parsed.problems)
         problems = list(parsed.problems)
-        own = fill_job(parsed.source, placeholders, problems)
-        source = _over(fill_job(defaults, placeholders, problems), own)
+        source = fill_job(defaults, placeholders, problems)
+        if parsed.source is not None:
+            own = fill_job(parsed.source, placeholders, problems)
+            source = _over(source, own)
+            problems += contradictions(source, own if file else source, has_file=bool(file))
         keys = conform(source, DEFAULTS, problems, unfilled=bool(problems))
-        problems += contradictions(source, own if file else source)
-        if not any(nearest(key, COMMAND_KEYS) for key in source if key in COMMAND_KEYS or key not in JOB["properties"]):
-            advice = "add `run`, `pytest`, `pytest-each` or `runner`" + ("" if file else ", or a `job` to the matrix")
-            problems.append(Problem(f"has nothing to run; {advice}", own.place))
         if problems:
             raise BadInput(*problems)
-        return read_native(self._config.root, file, keys, source)
+        root = self._config.root
+        if parsed.source is not None or not file:
+            return read_native(root, file, keys, source)
+        expand = partial(placeholders.expand, file=file, text=parsed.text)
+        settings, nodes = read_settings(keys, source), read_nodes(keys, source)
+        return read_foreign(
+            Source(root, file, parsed.text, keys, settings, nodes, expand, self._config.kinds, provider)
+        )
 
-    def _file(self, file: str) -> _File:
+    def _file(self, file: str) -> _File | BadInput:
         if file not in self._files:
             problems: list[Problem] = []
             try:
                 text = read_text(self._config.root, file)
-                self._files[file] = _File(text, parse_yaml(text, file, problems), problems)
+                source = None if is_foreign(file, text) else without_anchors(parse_yaml(text, file, problems))
+                self._files[file] = _File(text, source, tuple(problems))
             except BadInput as error:
-                self._files[file] = _File("", None, error.problems)
+                self._files[file] = error
         return self._files[file]
 
 

@@ -113,10 +113,7 @@ class Job:
     workload: Workload
     nodes: Nodes = Nodes()
     settings: Settings = field(default_factory=Settings)
-    # For Manifests: what `--local` runs instead, if the kind can be rehearsed.
-    rehearsal: AgentJob | None = None
-    # Told to the user at launch; `rehearsal_notes` only under `--local`.
+    # Told to the user at launch.
     notes: tuple[str, ...] = ()
-    rehearsal_notes: tuple[str, ...] = ()
     # Files and folders that it is made from, beside `file` and those that its commands name. For a suite's `paths`.
     code: tuple[str, ...] = ()

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from muster.agent.spec import Role
-from muster.config.job_schema import COMMAND_KEYS
+from muster.config.job_schema import COMMAND_KEYS, JOB_KEYS
 from muster.config.paths import find_files, matching
-from muster.config.source import Map, locate
+from muster.config.source import Map, locate, section
+from muster.config.suggest import nearest
 from muster.errors import BadInput, Problem
+from muster.jobfiles import foreign_keys
 from muster.jobfiles.model import AgentJob, Job, Nodes, RunnerScript, Workload
 from muster.jobfiles.pytest_lists import normalise_test, read_test_list
 from muster.jobfiles.settings import read_nodes, read_settings
@@ -25,9 +27,16 @@ def read_native(root: Path, file: str | None, keys: Mapping[str, Any], source: M
     return Job(file, _workload(root, keys, source, nodes, lists), nodes, read_settings(keys, source), code=lists)
 
 
-def contradictions(source: Map, own: Map) -> Iterator[Problem]:
+def contradictions(source: Map, own: Map, *, has_file: bool) -> Iterator[Problem]:
     """Keys that do not go together. A default that this job has no use for is no mistake, unlike one of its `own`."""
     commands = [key for key in COMMAND_KEYS if key in source]
+    if not commands and not any(nearest(key, COMMAND_KEYS) for key in source if key not in JOB_KEYS):
+        advice = "add `run`, `pytest`, `pytest-each` or `runner`" + ("" if has_file else ", or a `job` to the matrix")
+        yield Problem(f"has nothing to run; {advice}", own.place)
+    foreign = [own[key] for key in foreign_keys.JOB_KEYS if key in own]
+    foreign += [node for key, node in section(own, "coverage").items() if key in foreign_keys.COVERAGE_KEYS]
+    for node in foreign:
+        yield Problem("applies only to another system's job file, from a suite's `defaults`", node.place)
     for key in commands[1:]:
         yield Problem(f"cannot stand beside `{commands[0]}`; a job has one command", locate(source, key))
     tests = "pytest" in source or "pytest-each" in source

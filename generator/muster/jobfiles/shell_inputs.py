@@ -10,7 +10,7 @@ from muster.config.source import Map, Text, section
 from muster.errors import BadInput, Problem
 
 _SCRIPTS = ("setup", "run", "runner")
-_ARGUMENTS = ("pytest", "pytest-args", "args")
+_ARGUMENTS = ("pytest", "pytest-args")
 _HARMLESS = re.compile(r"[\w@%+=:,./-]*", re.ASCII)
 _QUOTING = re.compile(r"""\\.|(?<!\S)#[^\n]*|'[^']*(?:'|\Z)|"(?:\\.|[^"\\])*(?:"|\\?\Z)""", re.DOTALL)
 

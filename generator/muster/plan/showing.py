@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from muster.config.model import Config, Suite
+from muster.console.text import counted, table
 from muster.plan.cost import POOL_OVERHEAD, cell_cost, lanes_cost, money, node_cost, total
 from muster.plan.deadlines import cell_seconds, lane_seconds
 from muster.plan.dealing import deal
@@ -55,17 +57,15 @@ def as_text(config: Config, lanes: Sequence[Lane]) -> str:
 
 def _suite_lines(suite: Suite, lanes: Sequence[Lane], currency: str) -> Iterator[str]:
     cells = [cell for lane in lanes for cell in lane.cells]
-    in_lanes = f" in {_count(len(lanes), 'lane')}" if suite.reuse else ""
+    in_lanes = f" in {counted(len(lanes), 'lane')}" if suite.reuse else ""
     budget = "" if suite.budget is None else f", budget {money(suite.budget, currency)}"
-    yield f"{suite.name}: {_count(len(cells), 'cell')}{in_lanes}, {_cost_in_words(lanes, currency)}{budget}"
-    rows = [["cell", "nodes", "time at most", "cost at most", "lane"]] + [
-        [cell.id, _nodes(cell), _span(cell_seconds(cell)), money(cell_cost(cell), currency), lane.id]
+    yield f"{suite.name}: {counted(len(cells), 'cell')}{in_lanes}, {_cost_in_words(lanes, currency)}{budget}"
+    rows = [
+        [cell.id, _nodes(cell), _span(cell_seconds(cell)), money(cell_cost(cell), currency), lane.id * suite.reuse]
         for lane in lanes
         for cell in lane.cells
     ]
-    widths = [max(len(row[column]) for row in rows) for column in range(5 if suite.reuse else 4)]
-    for row in rows:
-        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+    yield textwrap.indent(table(rows, header=["cell", "nodes", "time at most", "cost at most", "lane"]), "  ")
     if saving := _saving(lanes if suite.reuse else deal(suite, cells), currency):
         yield f"  `reuse: true` {'saves' if suite.reuse else 'would save'} {saving}"
 
@@ -85,7 +85,7 @@ def _saving(lanes: Sequence[Lane], currency: str) -> str | None:
     seconds = [cell.job.nodes.min * POOL_OVERHEAD for cell in riders]
     cost = total(map(node_cost, riders, seconds))
     worth = "" if cost is None else f", or {money(cost, currency)}"
-    return f"creating and deleting {_count(len(riders), 'pool')}: about {_span(sum(seconds))} of node time{worth}"
+    return f"creating and deleting {counted(len(riders), 'pool')}: about {_span(sum(seconds))} of node time{worth}"
 
 
 def _nodes(cell: Cell) -> str:
@@ -97,7 +97,3 @@ def _nodes(cell: Cell) -> str:
 def _span(seconds: float) -> str:
     hours, minutes = divmod(math.ceil(seconds / 60), 60)
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

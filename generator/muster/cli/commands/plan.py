@@ -30,7 +30,10 @@ def command(selection: Selection, inputs: dict[str, str], as_json: bool) -> None
 
     config = load_config(Path.cwd())
     lanes = plan_lanes(config, selection, context.detect(config.root, inputs))
-    console.data(json.dumps(showing.as_json(config, lanes), indent=2) if as_json else showing.as_text(config, lanes))
+    if as_json:
+        console.data(json.dumps(showing.as_json(config, lanes), indent=2))
+    else:
+        console.show(showing.as_text(config, lanes))
     try:
         check_budget(config, lanes)
     except BadInput as refusal:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from muster.backends.kubernetes.keys import POD_KEYS
 from muster.config.keys import (
     STRING,
     VARIABLE,
@@ -112,6 +113,7 @@ JOB_KEYS: dict[str, Schema] = {
     ),
     "outputs": listing("Files or globs to bring back from each node's checkout."),
     "expect": expect.SCHEMA,
+    **POD_KEYS,
     "pod": {"type": "object", "description": "Merged over the pod template on Kubernetes."},
     "timeout": duration("How long the job may run.", default="30m"),
     "start-timeout": duration("How long to wait for the nodes, and then for the job to start on them.", default="15m"),

@@ -93,6 +93,12 @@ class Settings:
     outputs: tuple[str, ...] = ()
     expect: Mapping[str, Any] = field(default_factory=dict)
     allow_no_tests: bool = False
+    mounts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # None: no shared folder.
+    shared: Mapping[str, str] | None = None
+    resources: Mapping[str, str] = field(default_factory=dict)
+    service_account: str | None = None
+    pull_secrets: tuple[str, ...] = ()
     # Merged over the pod's template.
     pod: Mapping[str, Any] = field(default_factory=dict)
     start_timeout: float = 900

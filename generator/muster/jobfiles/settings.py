@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from muster.backends.kubernetes.keys import MOUNT_SOURCES
 from muster.config.durations import parse_duration
 from muster.config.paths import normalise
 from muster.config.source import Map, locate
@@ -13,7 +14,18 @@ from muster.jobfiles.model import Checkout, Coverage, Nodes, Repository, Setting
 from muster.results import expect
 
 _LIMITS = ("timeout", "start-timeout", "silence-timeout", "test-timeout")
-_AS_WRITTEN = ("setup", "python", "index-url", "pre", "env", "expect", "pod", "allow-no-tests")
+_AS_WRITTEN = (
+    "setup",
+    "python",
+    "index-url",
+    "pre",
+    "env",
+    "expect",
+    "allow-no-tests",
+    "infra-retries",
+    "test-retries",
+)
+_POD_KEYS = ("pod", "mounts", "resources", "service-account")
 
 
 def read_nodes(keys: Mapping[str, Any], source: Map) -> Nodes | None:
@@ -26,7 +38,7 @@ def read_nodes(keys: Mapping[str, Any], source: Map) -> Nodes | None:
 
 
 def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
-    given = {key: keys[key] for key in (*_AS_WRITTEN, "infra-retries", "test-retries") if key in keys}
+    given = {key: keys[key] for key in (*_AS_WRITTEN, *_POD_KEYS) if key in keys}
     given |= {key: parse_duration(keys[key]) for key in (*_LIMITS, "grace", "keep") if key in keys}
     secrets = keys.get("secrets", {})
     if isinstance(secrets, list):
@@ -39,12 +51,20 @@ def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
     ]
     expected = keys.get("expect", {})
     problems += [Problem(message, locate(source, "expect", *route)) for route, message in expect.mistakes(expected)]
+    problems += [
+        Problem(f"needs exactly one of {', '.join(MOUNT_SOURCES)}", locate(source, "mounts", path))
+        for path, mount in keys.get("mounts", {}).items()
+        if len(mount.keys() & MOUNT_SOURCES) != 1
+    ]
+    shared = keys.get("shared", False)
     if problems:
         raise BadInput(*problems)
     return Settings(
         checkout=_checkout(keys.get("checkout", True), source),
         coverage=_coverage(keys.get("coverage", True)),
         secrets=secrets,
+        shared=shared if isinstance(shared, dict) else {} if shared else None,
+        pull_secrets=tuple(keys.get("pull-secrets", ())),
         packages=tuple(keys.get("packages", ())),
         outputs=(*_paths(keys.get("outputs", ()), source, "outputs"), *expect.wanted_outputs(expected)),
         **{key.replace("-", "_"): value for key, value in given.items()},

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from muster.console import github
 from muster.console.masking import mask, masked
-from muster.console.screen import has_colours, screen
+from muster.console.screen import SCREEN, has_colours
 from muster.console.text import defused, one_line, printable, styled, table
 from muster.context import on_github
 from muster.errors import Place
@@ -26,16 +26,16 @@ _open_group = threading.Lock()
 def data(text: str) -> None:
     """For programs to read: printed as it is, but for secrets."""
     text = masked(text)
-    screen.write(sys.stdout, defused(text) if on_github() else text)
+    SCREEN.write(sys.stdout, defused(text) if on_github() else text)
 
 
 def show(text: str) -> None:
     """A result for people to read."""
-    screen.write(sys.stdout, defused(printable(text, colours=has_colours(sys.stdout))))
+    SCREEN.write(sys.stdout, defused(printable(text, colours=has_colours(sys.stdout))))
 
 
 def info(message: str) -> None:
-    screen.write(sys.stderr, defused(printable(message, colours=has_colours(sys.stderr))))
+    SCREEN.write(sys.stderr, defused(printable(message, colours=has_colours(sys.stderr))))
 
 
 def notice(message: str, place: Place | None = None) -> None:
@@ -63,7 +63,7 @@ def phase(text: str | None) -> None:
 
     A terminal shows it live. Elsewhere it is a line, which is repeated during a long silence.
     """
-    screen.set_phase(one_line(text, 500) if text else None)
+    SCREEN.set_phase(one_line(text, 500) if text else None)
 
 
 @contextmanager
@@ -75,8 +75,8 @@ def group(title: str) -> Iterator[None]:
         return
     try:
         # On stdout, because the runner keeps no order between the two streams and job output goes there.
-        screen.write(sys.stdout, github.command("group", one_line(title)))
+        SCREEN.write(sys.stdout, github.command("group", one_line(title)))
         yield
     finally:
-        screen.write(sys.stdout, github.command("endgroup"))
+        SCREEN.write(sys.stdout, github.command("endgroup"))
         _open_group.release()

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from muster.console.masking import masked
-from muster.console.screen import screen
+from muster.console.screen import SCREEN
 from muster.console.text import clipped, defused, one_line, printable
 from muster.errors import Place
 
@@ -37,9 +37,9 @@ def _escaped(text: str) -> str:
 def annotate(level: Level, message: str, place: Place | None = None, title: str = "") -> None:
     where = {"file": _in_workspace(place.file), "line": place.line} if place else {}
     text = printable(message)
-    screen.write(sys.stderr, command(level, clipped(text, _MAX_ANNOTATION_CHARACTERS), **where, title=title))
+    SCREEN.write(sys.stderr, command(level, clipped(text, _MAX_ANNOTATION_CHARACTERS), **where, title=title))
     if len(text) > _MAX_ANNOTATION_CHARACTERS:
-        screen.write(sys.stderr, defused(text))
+        SCREEN.write(sys.stderr, defused(text))
 
 
 def _in_workspace(file: str) -> str:

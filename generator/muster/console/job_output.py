@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from muster.console.masking import Masker
-from muster.console.screen import has_colours, screen
+from muster.console.screen import SCREEN, has_colours
 from muster.console.text import RESET, defused, one_line, printable, styled
 
 MAX_LINE_BYTES = 4000
@@ -27,7 +27,7 @@ _LABEL_STYLES = ("cyan", "magenta", "blue", "yellow", "green")
 @dataclass
 class _Stream:
     prefix: str
-    masker: Masker = field(default_factory=Masker)
+    masker: Masker = field(default_factory=lambda: Masker(live=True))
     unfinished: bytes = b""
     # What was left out and may yet be shown: a bar's newest frame, or the last lines past the cap.
     withheld: list[bytes] = field(default_factory=list)
@@ -128,7 +128,7 @@ class JobOutput:
             return
         text = printable(b"\n".join(lines).decode("utf-8", "replace"), colours=self._colours)
         labelled = (f"{stream.prefix} {line}{RESET if chr(27) in line else ''}" for line in text.split("\n"))
-        screen.write(sys.stdout, defused("\n".join(labelled)))
+        SCREEN.write(sys.stdout, defused("\n".join(labelled)))
         stream.last_shown, stream.last_glimpse = time.monotonic(), b""
 
 

@@ -16,7 +16,7 @@ _BREAKS = b"\r\n"
 _MIN_DERIVED = 8
 # The most line-break bytes in a row that may stand inside a secret.
 _MAX_GAP = 8
-# A finished line is not kept from the console just because it ends in this few of a secret's first characters.
+# A live stream's finished line is not held back just because it ends in this few of a secret's first characters.
 _HARMLESS_PREFIX = 3
 
 # Without their line breaks: a secret is found however it was wrapped.
@@ -71,7 +71,8 @@ def copy_masked(source: Path, target: Path) -> None:
 class Masker:
     """Masks one stream. It holds back only bytes that may be the start of a secret."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, live: bool = False) -> None:
+        self._live = live
         self._tail = b""
         self._given = 0  # how much of the tail has been given out already
 
@@ -80,7 +81,7 @@ class Masker:
             return data
         buffer = self._tail + data
         start, length = _unfinished_secret(buffer)
-        harmless = length <= _HARMLESS_PREFIX and buffer.endswith((b"\n", b"\r"))
+        harmless = self._live and length <= _HARMLESS_PREFIX and buffer.endswith((b"\n", b"\r"))
         output, end = self._give(buffer, len(buffer) if harmless else start)
         self._tail, self._given = buffer[start:], end - start
         return output

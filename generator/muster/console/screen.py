@@ -109,5 +109,5 @@ class _Screen:
             self._drawn = False
 
 
-screen = _Screen()
-atexit.register(screen.set_phase, None)
+SCREEN = _Screen()
+atexit.register(SCREEN.set_phase, None)

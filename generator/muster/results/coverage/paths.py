@@ -39,7 +39,8 @@ class SourceTree:
         if installed := _INSTALLED.fullmatch(inside):
             yield from self._providers(installed[1])
         elif not inside.startswith(("/", "../")):
-            yield inside.removeprefix("build/lib/")
+            if inside.startswith("build/lib/"):
+                yield from self._providers(inside.removeprefix("build/lib/"))
             yield inside
         else:
             parts = inside.strip("/").split("/")

@@ -154,7 +154,7 @@ def _write_merged(sources: Sources, whole: Measurement, out: Path, totals: Total
     except NoDataError:
         sources.notes.append("The project's coverage settings leave out every file that was measured.")
         return None
-    except CoverageException as error:
+    except (ConfigError, CoverageException) as error:
         sources.notes.append(f"No coverage report could be made: {error}")
         return None
     totals.table = table.getvalue().strip("\n")

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from coverage import Coverage
-from coverage.exceptions import CoverageException
+from coverage.exceptions import ConfigError, CoverageException
 
 from muster.results.coverage.data import DamagedData, Measurement
 
@@ -57,11 +57,11 @@ class Sources:
             with _inside(root), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 project: Any = Coverage(data_file=None)
-        except (CoverageException, ValueError) as error:
+        except (ConfigError, CoverageException, ValueError) as error:
             return cls(root, notes=[f"The project's coverage settings were not used: {error}"])
         options = {name: project.get_option(name) for name in _OPTIONS}
         # On a node, a pattern such as src/pkg/generated.py does not match the installed copy.
-        options["report:omit"] = [*options["report:omit"], *project.get_option("run:omit")]
+        options["report:omit"] = [*(options["report:omit"] or []), *project.get_option("run:omit")]
         plugins = ", ".join(project.get_option("run:plugins"))
         notes = [f"Coverage plugins are not applied to this report: {plugins}."] if plugins else []
         return cls(root, options, dict(project.get_option("paths")), notes)

@@ -1,0 +1,35 @@
+"""`muster coverage`"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import click
+
+from muster.cli import options, reporting
+
+
+@click.command("coverage")
+@options.out
+@reporting.partial
+def command(out: Path | None, partial: bool) -> None:
+    """Merge the coverage in the results folder, offline.
+
+    Maps the nodes' paths to this checkout, prints the table, and writes coverage.xml, htmlcov/ and coverage.dat.
+    Exits with 1 if the coverage is under the job's `fail-under`.
+    """
+    from muster import console
+    from muster.results.finding import find_results
+    from muster.results.merging import merge
+
+    root, out = reporting.folders(out)
+    findings = find_results([out], None)
+    for unreadable in findings.unreadable:
+        console.warning(unreadable)
+    if not findings.cells:
+        console.warning(f"{out} holds no results, so there is no coverage to merge; `muster run` makes them")
+    elif not any(result.measured for result in findings.results):
+        console.info("No cell measured coverage.")
+    totals = merge(root, out, findings.cells, partial=partial, from_artifacts=False)
+    sys.exit(1 if totals.shortfalls else 0)

@@ -1,0 +1,59 @@
+"""`muster report`"""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from muster.cli import options, reporting
+
+
+def _cell_ids(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str] | None:
+    if value is None:
+        return None
+    if not value.strip():
+        # An output that a failed job never set must not read as "nothing was planned".
+        raise click.BadParameter("it is empty; pass [] if no cell was planned")
+    if value.lstrip()[0] not in "[{":
+        return value.replace(",", " ").split()
+    try:
+        plan = json.loads(value)
+        cells = plan["cells"] if isinstance(plan, dict) else plan
+        ids = [each["id"] if isinstance(each, dict) else each for each in cells]
+        if all(isinstance(each, str) for each in ids):
+            return ids
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise click.BadParameter("it is neither a JSON list of cell ids nor the output of `muster plan --json`")
+
+
+@click.command("report")
+@click.option(
+    "--from",
+    "folders",
+    multiple=True,
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where to look for results, at any depth, such as downloaded artifacts.  [default: the results folder]",
+)
+@click.option(
+    "--planned",
+    metavar="IDS",
+    callback=_cell_ids,
+    help="The cells that must have a result: ids between commas, a JSON list, or the output of `plan --json`.",
+)
+@options.out
+@reporting.partial
+def command(folders: tuple[Path, ...], planned: list[str] | None, out: Path | None, partial: bool) -> None:
+    """Make one report of stored results, and fail unless every cell passed.
+
+    Takes each cell's newest attempt, and writes summary.md, junit.xml and the merged coverage to the results folder.
+    Needs neither a checkout nor muster.yml.
+    """
+    from muster.results.report import report_artifacts
+
+    root, out = reporting.folders(out)
+    sys.exit(report_artifacts(root, out, folders or [out], planned, partial=partial))

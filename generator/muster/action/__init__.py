@@ -1,0 +1,1 @@
+"""What the composite actions run: the installer, and the step from their inputs to a command."""

@@ -1,0 +1,18 @@
+"""`python -m muster.action STEP` does what the composite action of that name promises."""
+
+from __future__ import annotations
+
+import sys
+
+from muster.action.inputs import Inputs
+from muster.action.steps import STEPS, prepare
+from muster.cli.failure import explain
+
+try:
+    inputs = Inputs()
+    prepare(inputs)
+    sys.exit(STEPS[sys.argv[1]](inputs))
+except SystemExit:
+    raise
+except BaseException as error:
+    sys.exit(explain(error))

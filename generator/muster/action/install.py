@@ -1,0 +1,119 @@
+"""Installs muster from the action's own checkout into a private environment, once, and becomes one of its steps.
+
+usage: python3 -I install.py STEP
+
+The runner's Python runs this before anything is installed: it needs only the standard library of Python 3.8.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+# Inside an installed package, the folder that holds actions/ and locks/.
+BUNDLE = "bundle"
+OLDEST_PYTHON = (3, 10)
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Of the variables that steer uv, those that say where packages come from. The others are about the user's project.
+_SOURCES = ("INDEX", "FIND_LINKS", "OFFLINE", "CACHE", "TLS", "CERTS", "INSECURE_HOST", "KEYRING", "HTTP", "MIRROR")
+_LIKE_PIP = {"PIP_INDEX_URL": "UV_INDEX_URL", "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL"}
+
+
+def bundle() -> Path:
+    """The folder with actions/ and locks/: part of the package in a wheel, around it in a checkout."""
+    return _PACKAGE / BUNDLE if (_PACKAGE / BUNDLE).is_dir() else _PACKAGE.parents[1]
+
+
+def install() -> Path:
+    """Returns the environment's Python."""
+    parent = os.environ.get("MUSTER_INSTALL_DIR") or os.environ.get("RUNNER_TEMP") or tempfile.mkdtemp()
+    folder = Path(parent).resolve() / f"muster-{_fingerprint()}"
+    with _once(folder, "base") as needed:
+        if needed:
+            shutil.rmtree(folder / "venv", ignore_errors=True)
+            python = sys.executable if sys.version_info >= OLDEST_PYTHON else ">={}.{}".format(*OLDEST_PYTHON)
+            _uv(folder, "venv", "--no-project", "--python", python, "venv")
+            _add(folder, "base")
+            (libraries,) = (folder / "venv").glob("lib/python*/site-packages")
+            # A copy, since a later step may check out something else where a vendored action was.
+            shutil.copytree(_PACKAGE, libraries / "muster", ignore=shutil.ignore_patterns("__pycache__", BUNDLE))
+            shutil.copytree(bundle() / "locks", libraries / "muster" / BUNDLE / "locks")
+    return folder / "venv" / "bin" / "python"
+
+
+def add_extras(extras: Iterable[str]) -> None:
+    """Called inside the environment, once the config has said which clouds are in use."""
+    folder = Path(sys.prefix).parent
+    for extra in extras:
+        with _once(folder, extra) as needed:
+            if needed:
+                _add(folder, extra)
+
+
+def _fingerprint() -> str:
+    digest = hashlib.sha256()
+    for top in (_PACKAGE, bundle() / "locks"):
+        for folder, subfolders, names in os.walk(top):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(names):
+                digest.update(name.encode() + Path(folder, name).read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def _once(folder: Path, part: str) -> Iterator[bool]:
+    """Says whether `part` is still to be done. One that was interrupted is done again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    done = folder / f"{part}.done"
+    with open(folder / f"{part}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield not done.exists()
+        done.touch()
+
+
+def _add(folder: Path, lock: str) -> None:
+    _uv(folder, "pip", "install", "--python", "venv/bin/python", *_locked(lock))
+
+
+def _locked(name: str) -> list[str]:
+    return ["--no-deps", "--require-hashes", "--requirement", str(bundle() / "locks" / f"{name}.txt")]
+
+
+def _uv(folder: Path, *arguments: str) -> None:
+    env = {uv: os.environ[pip] for pip, uv in _LIKE_PIP.items() if os.environ.get(pip)}
+    env.update(item for item in os.environ.items() if _is_kept(item[0]))
+    if not _find_uv(folder):
+        _run(folder, env, sys.executable, "-m", "pip", "install", "--quiet", "--target", "uv", *_locked("uv"))
+    _run(folder, env, _find_uv(folder), "--quiet", "--no-config", *arguments)
+
+
+def _is_kept(variable: str) -> bool:
+    if variable.startswith("UV_"):
+        return any(word in variable for word in _SOURCES)
+    return variable not in ("PIP_USER", "PIP_PREFIX", "PIP_REQUIRE_VIRTUALENV", "PIP_CONSTRAINT", "PYTHONPATH")
+
+
+def _find_uv(folder: Path) -> str:
+    return shutil.which("uv", path=f"{folder}/uv/bin{os.pathsep}{os.environ.get('PATH', '')}") or ""
+
+
+def _run(folder: Path, env: dict[str, str], *command: str) -> None:
+    if subprocess.run(command, cwd=folder, env=env, stdout=sys.stderr).returncode:
+        advice = "The runner needs uv or python3 with pip, and a package index (PIP_INDEX_URL names a mirror)."
+        print(f"::error title=muster could not be installed::See the lines above. {advice}", file=sys.stderr)
+        sys.exit(3)
+
+
+if __name__ == "__main__":
+    installed = install()
+    os.environ["MUSTER_UV"] = _find_uv(installed.parents[2])
+    # Isolated, so that nothing in the user's checkout or PYTHONPATH is imported in place of a library.
+    os.execv(installed, [str(installed), "-I", "-m", "muster.action", *sys.argv[1:]])

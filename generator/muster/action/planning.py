@@ -1,0 +1,110 @@
+"""The plan job: checks the workflow against muster.yml, narrows the suite, and gives GitHub its matrix."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from muster import console, context
+from muster.action.inputs import Inputs
+from muster.config.durations import parse_duration
+from muster.config.load import load_config
+from muster.config.model import Config
+from muster.console.github import set_outputs
+from muster.errors import BadInput, Place, Problem
+from muster.plan.changes import touched
+from muster.plan.cost import check_budget
+from muster.plan.deadlines import LANE_LIMIT, lane_seconds, running_seconds
+from muster.plan.lanes import plan_lanes
+from muster.plan.model import Cell, Lane, Selection
+from muster.workflows.form import KEEP, Form
+from muster.workflows.github import NO_RUN
+from muster.workflows.inventory import inventory
+from muster.workflows.suite import check_size
+
+# Around the job itself: the checkout, the user's own steps, deletion and uploads.
+_OTHER_STEPS_MINUTES = 45
+
+
+def plan(inputs: Inputs) -> int:
+    config, selection = load_config(Path.cwd()), inputs.selection()
+    everything = _cells(plan_lanes(config, Selection(suite=selection.suite), NO_RUN))
+    if len({cell.suite for cell in everything}) > 1:
+        raise BadInput(f"give the action a `suite`: one of {', '.join(config.suites)}")
+    suite = config.suites[everything[0].suite]
+    if listed := inputs.lines("generated-for"):
+        _check_current(config, listed, inventory(everything))
+
+    form, answers = Form.of(suite, everything), dict(inputs.pairs("form"))
+    given = form.given_inputs(answers) | dict(inputs.pairs("inputs"))
+    selection = replace(selection, only=selection.only + form.only(answers), keep=_keep(answers.get(KEEP, "")))
+    run = context.detect(config.root, given)
+    lanes = plan_lanes(config, selection, run)
+    if suite.paths is not None and (changed := _changed_files(config.root)) is not None:
+        affected = tuple(cell.id for cell in touched(config, _cells(lanes), changed))
+        lanes = plan_lanes(config, replace(selection, cells=affected), run) if affected else []
+    ids = [cell.id for cell in _cells(lanes)]
+    check_size(suite, lanes)
+    check_budget(config, lanes)
+
+    for lane in lanes:
+        console.info(f"{lane.id}: {', '.join(cell.id for cell in lane.cells)}")
+    console.info(f"{len(ids)} of {len(everything)} cell(s), in {len(lanes)} job(s)")
+    matrix = {"include": [_entry(lane) for lane in lanes]}
+    outputs = {"matrix": matrix, "inputs": given, "partial": len(ids) < len(everything)}
+    set_outputs({"cells": " ".join(ids)} | {name: json.dumps(value) for name, value in outputs.items()})
+    return 0
+
+
+def _cells(lanes: Sequence[Lane]) -> list[Cell]:
+    return [cell for lane in lanes for cell in lane.cells]
+
+
+def _entry(lane: Lane) -> dict[str, str | int]:
+    # Only a self-hosted runner can give a cell more than the limit, and only one that needs it asks for more.
+    is_long = any(running_seconds(cell) > LANE_LIMIT for cell in lane.cells)
+    minutes = math.ceil((lane_seconds(lane) if is_long else min(lane_seconds(lane), LANE_LIMIT)) / 60) + 5
+    cells = " ".join(cell.id for cell in lane.cells)
+    return {"lane": lane.id, "cells": cells, "minutes": minutes, "job-minutes": minutes + _OTHER_STEPS_MINUTES}
+
+
+def _keep(text: str) -> float | None:
+    try:
+        return parse_duration(text) if text.strip() else None
+    except ValueError as error:
+        raise BadInput(f"the form's `{KEEP}`: {error}") from error
+
+
+def _check_current(config: Config, listed: Sequence[str], current: Sequence[str]) -> None:
+    differences = [f"it lacks {line}" for line in sorted({*current} - {*listed})]
+    differences += [f"it still has {line}" for line in sorted({*listed} - {*current})]
+    if differences:
+        shown = "; ".join(differences[:10]) + ("; ..." if len(differences) > 10 else "")
+        message = f"this workflow is stale ({shown}). Run `muster generate`, and commit the result"
+        raise BadInput(Problem(message, Place(config.file)))
+
+
+def _changed_files(root: Path) -> list[str] | None:
+    """What a pull request changes. None, which selects every cell, on other events and where git cannot tell."""
+    event_file = os.environ.get("GITHUB_EVENT_PATH")
+    pull_request = json.loads(Path(event_file).read_bytes()).get("pull_request") if event_file else None
+    if not pull_request:
+        return None
+    parents = (_git(root, "rev-parse", "HEAD^@") or "").split()
+    merged = len(parents) == 2 and parents[1] == pull_request.get("head", {}).get("sha")
+    base = parents[0] if merged else pull_request.get("base", {}).get("sha", "")
+    names = _git(root, "diff", "--name-only", "--no-renames", "--relative", "-z", base, "HEAD", "--")
+    if names is None:
+        console.warning("the pull request's base is not in the checkout, so `paths` cannot narrow this run")
+        return None
+    return [name for name in names.split("\0") if name]
+
+
+def _git(root: Path, *arguments: str) -> str | None:
+    done = subprocess.run(["git", *arguments], cwd=root, capture_output=True)
+    return os.fsdecode(done.stdout) if done.returncode == 0 else None

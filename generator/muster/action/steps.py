@@ -1,0 +1,134 @@
+"""Each composite action, as the muster command that it stands for."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from muster import cli, context
+from muster.action import gate, planning
+from muster.action.inputs import Inputs
+from muster.action.install import add_extras
+from muster.config.load import load_config
+from muster.config.model import ClusterConfig
+from muster.console.github import set_outputs
+from muster.errors import BadInput
+from muster.plan.lanes import plan_lanes
+from muster.results.model import DEFAULT_FOLDER, FILE_NAME, CellResult, exit_code
+from muster.workflows import access
+
+
+def prepare(inputs: Inputs) -> None:
+    folder = inputs.text("working-directory") or "."
+    if not os.path.isdir(folder):
+        raise BadInput(f"the action's `working-directory`, {folder!r}, is not a folder")
+    os.chdir(folder)
+    if state := inputs.text("state"):
+        os.environ["MUSTER_STATE"] = os.path.abspath(state)
+    elif temporary := os.environ.get("RUNNER_TEMP"):
+        os.environ.setdefault("MUSTER_STATE", f"{temporary}/muster-state")
+
+
+def _muster(*arguments: str) -> int:
+    """In this process, which is the only one that the runner signals."""
+    try:
+        cli.muster(arguments, prog_name="muster")
+    except SystemExit as end:
+        return int(end.code or 0)
+    return 0
+
+
+def _install_for(clusters: Iterable[ClusterConfig]) -> None:
+    add_extras(access.extras(clusters))
+    importlib.invalidate_caches()
+
+
+def _install_for_selection(inputs: Inputs) -> Path:
+    """Returns the results folder."""
+    config = load_config(Path.cwd())
+    if access.extras(config.clusters.values()):
+        lanes = plan_lanes(config, inputs.selection(), context.detect(config.root, dict(inputs.pairs("inputs"))))
+        _install_for(lane.cluster for lane in lanes)
+    return Path(inputs.text("out") or config.root / DEFAULT_FOLDER).resolve()
+
+
+def _no_wait(inputs: Inputs) -> list[str]:
+    return [] if inputs.flag("wait") else ["--no-wait"]
+
+
+def _judged(results: Path, *arguments: str) -> int:
+    """Runs the command, and sets `verdict` to the worst of the cells that it has judged."""
+    try:
+        code = _muster(*arguments)
+    except BaseException:
+        set_outputs({"verdict": "", "results": results})
+        raise
+    cells = [CellResult.read(path) for path in results.glob(f"*/{FILE_NAME}")]
+    worst = next((cell for cell in cells if exit_code([cell]) == code and cell.verdict != "passed"), None)
+    by_code = {0: "passed", 1: "failed", 3: "infrastructure", 130: "cancelled"}
+    set_outputs({"verdict": worst.verdict.value if worst else by_code.get(code, ""), "results": results})
+    return code
+
+
+def run(inputs: Inputs) -> int:
+    results = _install_for_selection(inputs)
+    return _judged(results, "run", *inputs.option("keep"), *inputs.option("out"), *inputs.selecting())
+
+
+def create_pool(inputs: Inputs) -> int:
+    results = _install_for_selection(inputs)
+    set_outputs({"results": results})
+    options = [*inputs.option("keep"), *inputs.option("out"), *_no_wait(inputs)]
+    return _muster("pool", "create", *options, *inputs.selecting())
+
+
+def launch_job(inputs: Inputs) -> int:
+    return _muster("job", "launch")
+
+
+def stream_logs(inputs: Inputs) -> int:
+    return _judged(Path(DEFAULT_FOLDER).resolve(), "job", "wait")
+
+
+def delete_pool(inputs: Inputs) -> int:
+    _install_for_selection(inputs)
+    options = [*_no_wait(inputs), *inputs.switch("force"), *inputs.option("out")]
+    return _muster("pool", "delete", *options, *inputs.selecting())
+
+
+def extract_coverage(inputs: Inputs) -> int:
+    return _muster("coverage", *inputs.option("out"), *inputs.switch("partial"))
+
+
+def report(inputs: Inputs) -> int:
+    jobs, cells = dict(inputs.pairs("jobs")), inputs.words("cells")
+    if jobs.get("cleanup") == "success" and inputs.text("from"):
+        gate.confirm_deletions(Path(inputs.text("from")))
+    planned = [f"--planned={' '.join(cells) or '[]'}"] if cells or jobs else []
+    code = 0
+    # With no plan there is nothing to hold the results against.
+    if jobs.get("plan", "success") == "success":
+        code = _muster("report", *inputs.option("from"), *inputs.option("out"), *inputs.switch("partial"), *planned)
+    return gate.judge_jobs(jobs, any_cells=bool(cells), code=code)
+
+
+def sweep(inputs: Inputs) -> int:
+    named = inputs.words("clusters")
+    _install_for(each for name, each in load_config(Path.cwd()).clusters.items() if name in named or not named)
+    os.environ["GITHUB_TOKEN"] = inputs.text("token")
+    return _muster("sweep", *(f"--cluster={name}" for name in named), *inputs.switch("dry-run"))
+
+
+STEPS: dict[str, Callable[[Inputs], int]] = {
+    "run": run,
+    "plan": planning.plan,
+    "create-pool": create_pool,
+    "launch-job": launch_job,
+    "stream-logs": stream_logs,
+    "delete-pool": delete_pool,
+    "extract-coverage": extract_coverage,
+    "report": report,
+    "sweep": sweep,
+}

@@ -1,0 +1,62 @@
+"""What a workflow's steps must be given to reach clusters and to run cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from muster import providers
+from muster.config.model import ClusterConfig
+from muster.plan.model import Cell
+from muster.providers.info import Login
+from muster.workflows.expressions import expression
+
+
+@dataclass(frozen=True)
+class Access:
+    # {environment variable: name of the secret}
+    secrets: Mapping[str, str]
+    oidc: bool
+
+    @classmethod
+    def of(cls, logins: Sequence[Login], job_secrets: Iterable[str] = ()) -> Access:
+        """Where two secrets want one variable, each goes by its own name, which providers read first."""
+        own = {name: name for name in job_secrets}
+        wanted = {*own.items(), *(pair for login in logins for pair in login.secrets.items())}
+        variables = [variable for variable, _ in wanted]
+        secrets = {variable if variables.count(variable) == 1 else name: name for variable, name in sorted(wanted)}
+        return cls(dict(sorted((secrets | own).items())), any(login.oidc for login in logins))
+
+    def env(self) -> dict[str, str]:
+        return {variable: expression(f"secrets.{name}") for variable, name in self.secrets.items()}
+
+
+def clusters_of(cells: Iterable[Cell]) -> list[ClusterConfig]:
+    """Placeholders can make several clusters of one name."""
+    clusters: list[ClusterConfig] = []
+    for cell in cells:
+        if cell.cluster not in clusters:
+            clusters.append(cell.cluster)
+    return clusters
+
+
+def remote(clusters: Iterable[ClusterConfig]) -> list[ClusterConfig]:
+    """Those whose jobs outlive the runner."""
+    return [cluster for cluster in clusters if providers.known()[cluster.provider].remote]
+
+
+def extras(clusters: Iterable[ClusterConfig]) -> list[str]:
+    return sorted({extra for cluster in clusters if (extra := providers.known()[cluster.provider].extra)})
+
+
+def logins(clusters: Iterable[ClusterConfig]) -> list[Login]:
+    return [providers.known()[cluster.provider].login(cluster) for cluster in clusters]
+
+
+def to_run(cells: Sequence[Cell]) -> Access:
+    names = {name for cell in cells for name in cell.job.settings.secrets.values()}
+    return Access.of(logins(clusters_of(cells)), names)
+
+
+def to_delete(cells: Sequence[Cell]) -> Access:
+    return Access.of(logins(clusters_of(cells)))

@@ -1,0 +1,62 @@
+"""All that `muster generate` keeps under .github/."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from muster.config.model import Config
+from muster.context import NO_COMMIT, RunContext
+from muster.errors import BadInput, Place, Problem
+from muster.plan.lanes import plan_lanes
+from muster.plan.model import Lane, Selection
+from muster.workflows import access, pins, sweeper, tree, vendor
+from muster.workflows.document import workflow_text
+from muster.workflows.suite import SuiteWorkflow
+
+FOLDER = ".github/workflows"
+MOST_BYTES = 512_000
+# What is generated must not depend on who generates it, or when.
+NO_RUN = RunContext(repo="0", run="0", attempt="1", sha=NO_COMMIT)
+
+
+def lanes_by_suite(config: Config) -> dict[str, list[Lane]]:
+    lanes: dict[str, list[Lane]] = {name: [] for name in config.suites}
+    for lane in plan_lanes(config, Selection(), NO_RUN):
+        lanes[lane.suite].append(lane)
+    return lanes
+
+
+def github_changes(config: Config) -> list[tree.Change]:
+    home, lanes = pins.home_of(config), lanes_by_suite(config)
+    workflows = {each.slug: SuiteWorkflow(each, lanes[name], home).document() for name, each in config.suites.items()}
+    if sweep := sweeper.sweeper(config, lanes, home):
+        for taken in (suite for suite in config.suites.values() if suite.slug == sweeper.NAME):
+            raise BadInput(Problem(f"muster-{sweeper.NAME}.yml is the sweeper's file; rename this suite", taken.place))
+        workflows[sweeper.NAME] = sweep
+    wanted = {}
+    for name, workflow in workflows.items():
+        path = f"{FOLDER}/muster-{name}.yml"
+        existing = (tree.read(config.root / path) or b"").decode(errors="replace")
+        wanted[path] = pins.keep_bumped(workflow_text(workflow, config.file), existing).encode()
+        if len(wanted[path]) > MOST_BYTES:
+            raise BadInput(Problem(f"GitHub runs no workflow over {MOST_BYTES:,} bytes; split the suite", Place(path)))
+    owned = [path for path in (config.root / FOLDER).glob("muster-*.yml") if tree.is_generated(path)]
+    if config.action is None:
+        clusters = access.clusters_of(lane.cells[0] for each in lanes.values() for lane in each)
+        wanted |= {
+            f"{pins.VENDORED}/{name}": data for name, data in vendor.vendored_files(access.extras(clusters)).items()
+        }
+    if config.action is None or home.path != pins.VENDORED:
+        owned += _vendored(config.root / pins.VENDORED, wanted=config.action is None)
+    return tree.changes(config.root, wanted, owned)
+
+
+def _vendored(folder: Path, *, wanted: bool) -> Iterable[Path]:
+    files = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    if tree.is_generated(folder / vendor.MARK_FILE):
+        return files
+    if files and wanted:
+        message = "muster would copy its actions here, but did not make this folder; move it away, or set `action:`"
+        raise BadInput(Problem(message, Place(pins.VENDORED)))
+    return []

@@ -1,0 +1,35 @@
+"""What a workflow was generated for. The file lists it, and its `plan` job refuses to run anything else."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from muster.plan.model import Cell
+from muster.workflows import access
+
+
+def inventory(cells: Sequence[Cell]) -> list[str]:
+    needed = access.to_run(cells)
+    return [
+        *(f"cell {cell.id}" for cell in cells),
+        *sorted({f"provider {cluster.provider}" for cluster in access.remote(access.clusters_of(cells))}),
+        *(
+            f"secret {name}" + ("" if name == variable else f" as {variable}")
+            for variable, name in needed.secrets.items()
+        ),
+        *(["permission id-token"] if needed.oidc else []),
+        *(f"checkout {name}" for name in checkout_options(cells)),
+    ]
+
+
+def checkout_options(cells: Sequence[Cell]) -> dict[str, str | int | bool]:
+    """What actions/checkout must fetch for these cells' jobs."""
+    wanted = [cell.job.settings.checkout for cell in cells if cell.job.settings.checkout]
+    options: dict[str, str | int | bool] = {}
+    if any(each.git for each in wanted):
+        options["fetch-depth"] = 0
+    if any(each.submodules for each in wanted):
+        options["submodules"] = "recursive"
+    if any(each.lfs for each in wanted):
+        options["lfs"] = True
+    return options

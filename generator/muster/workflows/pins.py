@@ -1,0 +1,81 @@
+"""Where a workflow's actions are, and at which commits."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from muster.config.model import Config
+from muster.errors import BadInput, Place, Problem
+from muster.ownership import digest
+from muster.workflows.document import Commented
+
+CHECKOUT = Commented("actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1", "v7.0.1")
+UPLOAD = Commented("actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a", "v7.0.1")
+DOWNLOAD = Commented("actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c", "v8.0.1")
+CODECOV = Commented("codecov/codecov-action@fb8b3582c8e4def4969c97caa2f19720cb33a72f", "v7.0.0")
+
+VENDORED = ".github/muster"
+
+_REMOTE = re.compile(r"(?P<path>\w[\w.-]*(?:/[\w.-]+)+)@(?P<ref>[\w./+-]+)")
+_LOCAL = re.compile(r"\.(/[\w .@+-]*)*")
+_USES = re.compile(r"^(?P<head> *(?:- )?uses: [\"']?(?P<repo>\w[\w.-]*/[\w.-]+)[\w./-]*)@(?P<pin>.+)$", re.MULTILINE)
+_RECORD = "# Dependabot's newer pins are kept for as long as muster is asked for the same ones:"
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where muster's own actions are: in another repository at `ref`, or without one in the checkout."""
+
+    path: str
+    ref: str | None = None
+
+    def action(self, name: str) -> str | Commented:
+        if self.ref:
+            return f"{self.path}/actions/{name}@{self.ref}"
+        # zizmor would rather have `$/`, which act and actionlint cannot read.
+        return Commented("./" + posixpath.normpath(f"{self.path}/actions/{name}"), "zizmor: ignore[self-repository]")
+
+
+def home_of(config: Config) -> Home:
+    if config.action is None:
+        return Home(VENDORED)
+    if remote := _REMOTE.fullmatch(config.action):
+        return Home(remote["path"], remote["ref"])
+    path = posixpath.normpath(config.action)
+    if not _LOCAL.fullmatch(config.action) or path.split("/")[0] == "..":
+        advice = "write OWNER/REPO@REF or ./PATH inside this repository, or leave it out to get a copy of the actions"
+    elif not (config.root / path / "actions" / "plan" / "action.yml").is_file():
+        advice = f"there is no {path}/actions/plan/action.yml; name the folder that holds muster's action.yml"
+    else:
+        return Home(path)
+    message = f"{config.action!r} does not say where muster's actions are: {advice}"
+    raise BadInput(Problem(message, Place(config.file, key="action")))
+
+
+def keep_bumped(fresh: str, existing: str) -> str:
+    """`fresh`, with the pins that were changed in `existing` since it was generated.
+
+    The file's last line records what was asked for, so that a pin changed in muster.yml or in muster wins again.
+    """
+    asked, found = _pins(fresh), _pins(existing)
+    records = {repo: digest(" ".join([repo, *sorted(set(pins))]), 6) for repo, pins in asked.items()}
+    recorded = existing.partition(_RECORD)[2].split()
+    kept = {}
+    for repo, pins in asked.items():
+        if records[repo] in recorded and len(found[repo]) == len(pins):
+            kept[repo] = iter(found[repo])
+        elif records[repo] in recorded and len(set(found[repo])) == 1:
+            kept[repo] = iter(found[repo][:1] * len(pins))
+    text = _USES.sub(lambda use: f"{use['head']}@{next(kept[use['repo']])}" if use["repo"] in kept else use[0], fresh)
+    return f"{text}\n{_RECORD} {' '.join(records.values())}\n"
+
+
+def _pins(text: str) -> defaultdict[str, list[str]]:
+    """{repository: each use's ref and comment}"""
+    pins = defaultdict(list)
+    for use in _USES.finditer(text):
+        pins[use["repo"]].append(use["pin"])
+    return pins

@@ -1,0 +1,219 @@
+"""A suite's workflow: plan -> test (a job per lane) -> cleanup -> gate."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from muster.config.model import Suite
+from muster.errors import BadInput, Problem
+from muster.plan.model import Lane
+from muster.results.model import DEFAULT_FOLDER
+from muster.workflows import access, pins, triggers
+from muster.workflows.document import Inline, given
+from muster.workflows.expressions import all_of, expression, plain
+from muster.workflows.form import Form
+from muster.workflows.inventory import checkout_options, inventory
+from muster.workflows.steps import DELETE_MINUTES, SHORT_MINUTES, Step, checkout, permissions, step
+
+MOST_LANES = 256
+
+_ANY_CELLS = "needs.plan.outputs.cells != ''"
+_LANE = expression("matrix.lane")
+_NOT_RUN = """\
+if [ "$FORK" = true ]; then
+  why="A pull request from a fork gets no nodes. A maintainer can review it and push it to a branch of this repository."
+else
+  why="This suite runs when the pull request is given the label '$LABEL', and on each push while it has it."
+fi
+echo "::notice title=Not run::$why"
+echo "$why" >>"$GITHUB_STEP_SUMMARY"
+"""
+
+
+def check_size(suite: Suite, lanes: Sequence[Lane]) -> None:
+    if len(lanes) > MOST_LANES:
+        message = (
+            f"suite {suite.name} needs {len(lanes)} jobs, and GitHub starts no matrix of more than {MOST_LANES}; "
+            "set `reuse: true` with a `max-parallel` to run several cells in each job, or split the suite"
+        )
+        raise BadInput(Problem(message, suite.place))
+
+
+class SuiteWorkflow:
+    def __init__(self, suite: Suite, lanes: Sequence[Lane], home: pins.Home) -> None:
+        check_size(suite, lanes)
+        self.suite, self.home = suite, home
+        self.cells = [cell for lane in lanes for cell in lane.cells]
+        self.form = Form.of(suite, self.cells)
+        self.to_run, self.to_delete = access.to_run(self.cells), access.to_delete(self.cells)
+        # Job files, measured code and the actions themselves may be in a submodule.
+        self.to_plan = {"submodules": checkout_options(self.cells).get("submodules")}
+        # Suites' names can be prefixes of one another, and one run can call several suites.
+        self.artifacts = f"muster.{suite.slug}.lane."
+
+    def document(self) -> dict[str, Any]:
+        jobs = {"plan": self._plan()}
+        jobs["test"] = self._test(needs=list(jobs))
+        if access.remote(access.clusters_of(self.cells)):
+            jobs["cleanup"] = self._cleanup(needs=list(jobs))
+        jobs["gate"] = self._gate(needs=list(jobs))
+        secrets = re.findall(r"\bsecrets\.(\w+)", " ".join(re.findall(r"\$\{\{.*?}}", str(jobs))))
+        return {
+            "name": f"muster {plain(self.suite.name, 'the name', self.suite.place)}",
+            "on": triggers.events(self.suite, self.form, secrets),
+            "permissions": {},
+            "concurrency": triggers.concurrency(self.suite, self.form),
+            "jobs": jobs,
+        }
+
+    def _job(self, name: str, needs: Sequence[str], when: str, minutes: int | str, **rest: Any) -> dict[str, Any]:
+        head = {"name": name, "needs": Inline(needs), "if": when and expression(when), "runs-on": self.suite.runs_on}
+        return given(head | {"timeout-minutes": minutes} | rest)
+
+    def _selection(self) -> dict[str, str]:
+        inputs = expression("needs.plan.outputs.inputs") if self.suite.inputs else ""
+        return {"suite": self.suite.slug, "inputs": inputs}
+
+    def _plan(self) -> dict[str, Any]:
+        inputs = {
+            "suite": self.suite.slug,
+            "form": expression("toJSON(inputs)"),
+            "generated-for": "".join(f"{line}\n" for line in inventory(self.cells)),
+        }
+        outputs = ["matrix", "cells", "partial", *(["inputs"] if self.suite.inputs else [])]
+        return self._job(
+            "plan",
+            [],
+            triggers.admitted(self.suite),
+            SHORT_MINUTES,
+            permissions=permissions(),
+            outputs={name: expression(f"steps.plan.outputs.{name}") for name in outputs},
+            steps=[
+                # A pull request's changes are those between its merge commit and the first parent.
+                checkout(self.to_plan | {"fetch-depth": None if self.suite.paths is None else 2}),
+                step("Choose the cells", self.home.action("plan"), inputs, id="plan"),
+            ],
+        )
+
+    def _test(self, needs: Sequence[str]) -> dict[str, Any]:
+        strategy = {
+            "fail-fast": False,
+            "max-parallel": self.suite.max_parallel,
+            "matrix": expression("fromJSON(needs.plan.outputs.matrix)"),
+        }
+        return self._job(
+            f"test {_LANE}",
+            needs,
+            _ANY_CELLS,
+            expression("matrix.job-minutes"),
+            environment=self.suite.environment,
+            permissions=permissions(self.to_run),
+            strategy=given(strategy),
+            steps=[
+                checkout(checkout_options(self.cells)),
+                *self.suite.steps_before,
+                *self._lane_steps(),
+                *self.suite.steps_after,
+            ],
+        )
+
+    def _lane_steps(self) -> list[Step]:
+        action = self.home.action
+        lane = self._selection() | {"lane": _LANE, "cells": expression("matrix.cells") if self.suite.reuse else ""}
+        artifact = self.artifacts + _LANE
+        restore = step(
+            "Restore the cells that have passed",
+            pins.DOWNLOAD,
+            {"pattern": artifact, "merge-multiple": True, "path": DEFAULT_FOLDER},
+            when="github.run_attempt != '1'",
+            more={"continue-on-error": True},
+        )
+        create = lane | {"keep": expression("inputs.keep"), "wait": False}
+        timeout = {"timeout-minutes": expression("matrix.minutes")}
+        upload = {"name": artifact, "path": DEFAULT_FOLDER, "overwrite": True, "if-no-files-found": "ignore"}
+        return [
+            *([restore] if self.suite.reuse else []),
+            step("Request the nodes", action("create-pool"), create, access=self.to_run),
+            step("Launch the job", action("launch-job"), access=self.to_run),
+            step("Follow the job", action("stream-logs"), access=self.to_run, more=timeout),
+            step(
+                "Dismiss the nodes",
+                action("delete-pool"),
+                lane | {"wait": False},
+                when="always()",
+                access=self.to_delete,
+            ),
+            step("Merge coverage", action("extract-coverage"), {"partial": True}, when=expression("!cancelled()")),
+            step("Upload the results", pins.UPLOAD, upload | {"include-hidden-files": True}, when="always()"),
+        ]
+
+    def _cleanup(self, needs: Sequence[str]) -> dict[str, Any]:
+        delete = self.home.action("delete-pool")
+        return self._job(
+            "cleanup",
+            needs,
+            f"always() && {_ANY_CELLS}",
+            DELETE_MINUTES,
+            environment=self.suite.cleanup_environment,
+            permissions=permissions(self.to_delete),
+            steps=[
+                checkout(self.to_plan, when="always()"),
+                step("Wait until all is gone", delete, self._selection(), when="always()", access=self.to_delete),
+            ],
+        )
+
+    def _gate(self, needs: Sequence[str]) -> dict[str, Any]:
+        admitted = triggers.admitted(self.suite)
+        # Unless it is admitted, none of a pull request's code runs.
+        when = all_of("always()", admitted and "env.ADMITTED == 'true'")
+        downloads = expression("runner.temp") + "/muster-lanes"
+        report = {
+            "from": downloads,
+            "cells": expression("needs.plan.outputs.cells"),
+            "partial": expression("needs.plan.outputs.partial"),
+            "jobs": "".join(f"{job}={expression(f'needs.{job}.result')}\n" for job in needs),
+        }
+        merged = {
+            "name": f"muster.{self.suite.slug}.report",
+            "path": "".join(f"{DEFAULT_FOLDER}/{name}\n" for name in ("summary.md", "*.xml", "htmlcov")),
+            "overwrite": True,
+            "if-no-files-found": "ignore",
+        }
+        steps = [
+            *([self._not_run()] if admitted else []),
+            checkout(self.to_plan, when=when),
+            step(
+                "Download the results", pins.DOWNLOAD, {"pattern": f"{self.artifacts}*", "path": downloads}, when=when
+            ),
+            step("Judge the run", self.home.action("report"), report, id="report", when=when),
+            step("Upload the report", pins.UPLOAD, merged, when="always() && steps.report.outcome != 'skipped'"),
+            *self._codecov(),
+        ]
+        name = triggers.gate_name(self.suite, self.form)
+        env = {"ADMITTED": expression(admitted)} if admitted else None
+        return self._job(name, needs, "always()", SHORT_MINUTES, permissions=permissions(), env=env, steps=steps)
+
+    def _not_run(self) -> Step:
+        env = {
+            "FORK": expression(triggers.SAME_REPOSITORY.replace("==", "!=")),
+            "LABEL": self.suite.triggers.label or "",
+        }
+        name = "Say why nothing ran"
+        return {"name": name, "if": "env.ADMITTED != 'true'", "shell": "bash", "run": _NOT_RUN, "env": env}
+
+    def _codecov(self) -> list[Step]:
+        if not (codecov := self.suite.codecov):
+            return []
+        inputs = {
+            "files": expression("steps.report.outputs.coverage-xml"),
+            "flags": ",".join(plain(flag, "a Codecov flag", self.suite.place) for flag in codecov.flags),
+            "token": expression(f"secrets.{codecov.token_secret}"),
+            "disable_search": True,
+            "fail_ci_if_error": False,
+        }
+        # A part of the matrix would look like a drop in coverage.
+        when = expression("!cancelled() && steps.report.outputs.coverage-xml && needs.plan.outputs.partial == 'false'")
+        never_fails = {"continue-on-error": True, "timeout-minutes": 5}
+        return [step("Upload to Codecov", pins.CODECOV, inputs, when=when, more=never_fails)]

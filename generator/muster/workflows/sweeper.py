@@ -1,0 +1,71 @@
+"""The scheduled workflow that removes what every other layer of cleanup has missed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from muster.config.model import ClusterConfig, Config, Suite
+from muster.plan.model import Lane
+from muster.workflows import access, pins, triggers
+from muster.workflows.document import Commented, given
+from muster.workflows.expressions import expression
+from muster.workflows.steps import DELETE_MINUTES, checkout, permissions, step
+
+NAME = "sweep"
+
+
+@dataclass
+class _Round:
+    """Clusters that are reached in one way: a private one only from its suite's runners and environment."""
+
+    runs_on: Any
+    environment: str | None
+    clusters: list[ClusterConfig] = field(default_factory=list, compare=False)
+
+
+def sweeper(config: Config, lanes: Mapping[str, Sequence[Lane]], home: pins.Home) -> dict[str, Any] | None:
+    """`lanes` is by suite. None where no suite can leave anything behind."""
+    rounds: list[_Round] = []
+    for name, suite in config.suites.items():
+        if clusters := access.remote(access.clusters_of(lane.cells[0] for lane in lanes[name])):
+            _round_of(suite, rounds).clusters += clusters
+    if not rounds:
+        return None
+    names = [NAME if number == 1 else f"{NAME}-{number}" for number in range(1, len(rounds) + 1)]
+    dry_run = {"description": "Only list what would be removed", "type": "boolean", "default": False}
+    return {
+        "name": f"muster {NAME}",
+        "on": {
+            "schedule": [{"cron": triggers.cron("hourly", NAME)}],
+            "workflow_dispatch": {"inputs": {"dry-run": dry_run}},
+        },
+        "permissions": {},
+        "concurrency": {"group": f"muster-{NAME}", "cancel-in-progress": False},
+        "jobs": {name: _job(name, each, home) for name, each in zip(names, rounds, strict=True)},
+    }
+
+
+def _round_of(suite: Suite, rounds: list[_Round]) -> _Round:
+    wanted = _Round(suite.runs_on, suite.cleanup_environment)
+    if wanted not in rounds:
+        rounds.append(wanted)
+    return rounds[rounds.index(wanted)]
+
+
+def _job(name: str, round: _Round, home: pins.Home) -> dict[str, Any]:
+    needed = access.Access.of(access.logins(round.clusters))
+    inputs = {
+        "clusters": " ".join(sorted({cluster.name for cluster in round.clusters})),
+        "dry-run": expression("inputs.dry-run == true"),
+    }
+    job = {
+        "name": name,
+        "runs-on": round.runs_on,
+        "timeout-minutes": DELETE_MINUTES,
+        "environment": round.environment,
+        "permissions": permissions(needed) | {"actions": Commented("read", "to ask which runs have ended")},
+        "steps": [checkout(), step("Remove what is left over", home.action(NAME), inputs, access=needed)],
+    }
+    return given(job)

@@ -1,0 +1,65 @@
+"""What can be known of `prepare` and `teardown` while planning, before a cluster is paid for."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from muster.config.model import ClusterConfig, Config
+from muster.config.paths import find_files, normalise
+from muster.config.placeholders import Placeholders
+from muster.config.source import locate
+from muster.config.text import read_text
+from muster.errors import BadInput, Place, Problem
+from muster.pipeline.model import ACTIONS, steps_of
+
+
+def check_steps(config: Config, cluster: ClusterConfig) -> None:
+    problems = []
+    for phase, actions in ACTIONS.items():
+        for index, keys in enumerate(cluster.options.get(phase, ())):
+            place = locate(config.source, "clusters", cluster.name, phase, index)
+            if sum(action in keys for action in actions) != 1:
+                choices = ", ".join(f"`{action}`" for action in actions)
+                problems.append(Problem(f"a step needs exactly one of {choices}; make a step of each", place))
+            elif unused := [key for key in ("env", "secrets", "outputs") if key in keys and "run" not in keys]:
+                problems.append(Problem(f"`{unused[0]}` goes with `run`; remove it from this step", place))
+    if problems:
+        raise BadInput(*problems)
+    list(_manifest_files(config, cluster))
+
+
+def manifest_texts(config: Config, cluster: ClusterConfig) -> Iterator[tuple[Place, str | None]]:
+    """The text is None for what an earlier step names among its `outputs`."""
+    for place, file in _manifest_files(config, cluster):
+        yield (Place(file), read_manifest(config.root, file)) if file else (place, None)
+
+
+def read_manifest(root: Path, file: str) -> str:
+    return read_text(root, file)
+
+
+def with_images(text: str, images: Mapping[str, str], place: Place) -> str:
+    """A manifest is applied once for all cells, so images are its only placeholders."""
+    return Placeholders({}, {"images": images}).within(text, place)
+
+
+def _manifest_files(config: Config, cluster: ClusterConfig) -> Iterator[tuple[Place, str | None]]:
+    made: list[str] = []
+    for index, step in enumerate(steps_of(cluster, "prepare")):
+        place = locate(config.source, "clusters", cluster.name, "prepare", index)
+        made += [normalise(output, place) for output in step.outputs]
+        for pattern in step.manifests:
+            if _is_among(normalise(pattern, place), made):
+                yield place, None
+                continue
+            try:
+                yield from ((place, file) for file in find_files(config.root, pattern, place))
+            except BadInput as error:
+                advice = "; if an earlier step makes it, name it in that step's `outputs`"
+                raise BadInput(Problem(error.problems[0].message + advice, place)) from error
+
+
+def _is_among(path: str, outputs: Sequence[str]) -> bool:
+    return any(f"{path}/".startswith(f"{each}/") or fnmatch.fnmatchcase(path, each) for each in outputs)

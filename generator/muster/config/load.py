@@ -22,9 +22,12 @@ def load_config(start: Path) -> Config:
     found = find_config(start)
     if not found:
         raise BadInput(f"there is no muster.yml in {repository_root(start)} or its .github; `muster init` writes one")
-    root, file = found
+    return parse_config(*found, read_text(*found))
+
+
+def parse_config(root: Path, file: str, text: str) -> Config:
     problems: list[Problem] = []
-    source = without_anchors(parse_yaml(read_text(root, file), file, problems))
+    source = without_anchors(parse_yaml(text, file, problems))
     keys = conform(source, schema.CONFIG, problems, unfilled=True)
 
     clusters = {LOCAL_CLUSTER.name: LOCAL_CLUSTER}

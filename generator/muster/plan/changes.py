@@ -31,7 +31,7 @@ def touched(config: Config, cells: Sequence[Cell], changed: Sequence[str]) -> li
         if suite.paths is None:
             return True
         own = (config.file, f".github/workflows/muster-{suite.slug}.yml", ".github/muster", *cell.job.code)
-        code = (*own, *filter(None, [cell.job.file]), *_named_in_commands(config.root, cell.job))
+        code = (*own, *filter(None, [cell.job.file]), *named_in_commands(config.root, cell.job))
         return changed_under(cell.paths) or any(changed_under((each,)) for each in code if not each.startswith("!"))
 
     return [cell for cell in cells if concerns(cell)]
@@ -58,7 +58,7 @@ def _translated(part: str) -> str:
     return part if is_class else _WILDCARDS.get(part) or re.escape(part)
 
 
-def _named_in_commands(root: Path, job: Job) -> Iterator[str]:
+def named_in_commands(root: Path, job: Job) -> Iterator[str]:
     """Every word counts as a path, since one that names a file which was just deleted looks like any other."""
     scripts = [job.settings.setup or ""]
     if isinstance(job.workload, RunnerScript):

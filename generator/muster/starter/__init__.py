@@ -1,0 +1,1 @@
+"""`muster init`: looks at a repository, and writes a muster.yml to start from."""

@@ -1,0 +1,168 @@
+"""The text of a first muster.yml."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from muster.starter.project import Project
+from muster.starter.surroundings import Found
+
+SMOKE = "smoke"
+MOST_FILES = 8
+
+_SCHEMA = "generator/muster/config/schemas/muster.schema.json"
+_SMOKE = """\
+# Two nodes that find each other. It needs nothing installed, so it is also the first thing to try on a cluster.
+smoke:
+  matrix:
+    node-type: [local]{others}
+  defaults:
+    image: python:3.12-slim  # unused on local
+    nodes: 2
+    launcher: plain
+    run: echo "rank $RANK of $WORLD_SIZE meets the others at $MASTER_ADDR"
+    coverage: false
+    timeout: 2m
+"""
+_EXAMPLE_CLUSTER = Found(
+    "an example",
+    {"provider": "eks", "name": "gpu-ci", "region": "us-east-2"},
+    {"machine": ["g4dn.xlarge"], "gpus": 1, "spot": "prefer"},
+    todo="role: arn:aws:iam::ACCOUNT:role/NAME",
+)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A suite. One that is not `ready` to be rehearsed is written as a comment."""
+
+    name: str
+    text: str
+    ready: bool
+
+
+def flow(value: Any) -> str:
+    """YAML on one line, with quotes only where they are needed."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {flow(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(flow, value))}]"
+    plain = isinstance(value, str) and re.fullmatch(r"\w[\w./@-]*", value) and value.lower() != "null"
+    return str(value) if plain else json.dumps(value, ensure_ascii=False)
+
+
+def config_text(drafts: Sequence[Draft], clusters: Mapping[str, Found], action: str | None) -> str:
+    home = f"https://raw.githubusercontent.com/{action.replace('@', '/')}" if action else ".github/muster"
+    parts = [f"# yaml-language-server: $schema={home}/{_SCHEMA}\n# After a change, run `muster generate`.\n"]
+    if action:
+        parts.append(f"action: {action}  # where the workflows find muster's actions\n")
+    parts.append(_hardware(clusters) if clusters else _commented(_hardware({"eks": _EXAMPLE_CLUSTER})))
+    suites = (each.text if each.ready else _commented(each.text) for each in drafts)
+    return "\n".join([*parts, "suites:\n" + textwrap.indent("\n".join(suites), "  ")])
+
+
+def _commented(text: str) -> str:
+    return "".join(line if line.startswith("#") else f"# {line}" for line in text.splitlines(keepends=True))
+
+
+def _hardware(clusters: Mapping[str, Found]) -> str:
+    lines = ["clusters:"]
+    for name, found in clusters.items():
+        lines.append(f"  {name}:  # {'' if found is _EXAMPLE_CLUSTER else 'from '}{found.origin}")
+        lines += [f"    {key}: {flow(value)}" for key, value in found.cluster.items()]
+        lines.append(f"    # {found.todo}  # how workflows log in; `muster doctor` says more")
+    lines.append("node-types:")
+    for name, found in clusters.items():
+        made = "made for each run; check `gpus`, and add `price-per-hour`"
+        about = made if found.node_type else "nodes that are there; add `selector` and `gpus`"
+        lines.append(f"  {name}: {flow({'cluster': name, **found.node_type})}  # {about}")
+    return "\n".join(lines) + "\n"
+
+
+def smoke(node_types: Sequence[str]) -> Draft:
+    return Draft(SMOKE, _SMOKE.format(others=_others(node_types)), ready=True)
+
+
+def _others(node_types: Sequence[str]) -> str:
+    return f"  # or: {', '.join(node_types)}" if node_types else ""
+
+
+def code_suites(project: Project, node_types: Sequence[str]) -> Iterator[Draft]:
+    def draft(name: str, about: str, framework: str, keys: Sequence[str], ready: bool = True) -> Draft:
+        tests = keys[-1].startswith("pytest")
+        installed = framework in project.installed
+        about += "" if installed or not ready else f" Install {framework}, or let `packages` fetch it on each run."
+        lines = [f"# {about}", *_head(name), *_versions(project, framework, tests, node_types), *_indented(keys)]
+        return Draft(name, "\n".join(lines) + "\n", ready and installed)
+
+    for framework, paths in project.rank_tests.items():
+        launcher = [] if framework == "torch" else ["launcher: plain"]
+        about = "These tests join a process group, so pytest runs them on every rank."
+        name = "multi-node" if framework == "torch" else f"multi-node-{framework}"
+        yield draft(name, about, framework, ["nodes: 2", *launcher, _listing("pytest", _outermost(paths))])
+    if project.spawning_tests and not project.rank_tests:
+        about = "These tests start their own workers, so each file gets a launch of its own."
+        yield draft(
+            "multi-process", about, "torch", ["launcher: none", _listing("pytest-each", project.spawning_tests)]
+        )
+    if not (project.rank_tests or project.spawning_tests):
+        script = shlex.quote(project.scripts[0] if project.scripts else "train.py")
+        about = "A training script on two nodes. Give it arguments that make it short."
+        yield draft("train", about, "torch", ["nodes: 2", f"run: {flow(f'python {script}')}"], ready=False)
+
+
+def job_suite(name: str, files: Mapping[str, str | None], about: str, node_types: Sequence[str], ready: bool) -> Draft:
+    lines = [f"# {about}", *_head(name), f"    node-type: [local]{_others(node_types)}", "    job:"]
+    lines += [f"      - {flow(file)}" + (f"  # {kind}" if kind else "") for file, kind in [*files.items()][:MOST_FILES]]
+    if len(files) > MOST_FILES:
+        lines.append(f"      # and {len(files) - MOST_FILES} more; a glob works here")
+    if any(files.values()):
+        lines += ["  defaults:", "    checkout: true  # the job gets this repository's files"]
+    return Draft(name, "\n".join(lines) + "\n", ready)
+
+
+def _head(name: str) -> list[str]:
+    return [f"{name}:", "  on: [pull_request]", "  matrix:"]
+
+
+def _indented(keys: Sequence[str]) -> list[str]:
+    return [textwrap.indent(each, "    ") for each in keys]
+
+
+def _versions(project: Project, framework: str, tests: bool, node_types: Sequence[str]) -> list[str]:
+    """What is installed comes first, so that the first rehearsal downloads nothing."""
+    versions = {**project.declared, **project.installed}
+    axes = []
+    for name in (name for name in ("python", framework) if name in versions):
+        declared = project.declared.get(name, versions[name])
+        pinned = f"  # the project pins {declared}" if declared != versions[name] else ""
+        axes.append(f"{name}: [{versions[name]}]{pinned}")
+    python = "${{ matrix.python }}" if "python" in versions else "3.12"
+    requirement = f"{framework}==${{{{ matrix.{framework} }}}}.*" if framework in versions else framework
+    keys = [
+        f"image: python:{python}  # unused on local",
+        f"python: {python}",
+        f"packages: {flow([requirement, 'pytest'] if tests else [requirement])}",
+        *([f"setup: {project.setup}"] if project.setup else []),
+    ]
+    return [*_indented([*axes, f"node-type: [local]{_others(node_types)}"]), "  defaults:", *_indented(keys)]
+
+
+def _outermost(paths: Sequence[str]) -> list[str]:
+    return [path for path in paths if not any(other != path and _holds(other, path) for other in paths)]
+
+
+def _holds(folder: str, path: str) -> bool:
+    return folder == "." or path.startswith(f"{folder}/")
+
+
+def _listing(key: str, paths: Sequence[str]) -> str:
+    lines = [f"{key}:", *(f"  - {flow(path)}" for path in paths[:MOST_FILES])]
+    more = [f"  # and {len(paths) - MOST_FILES} more files like these"] if len(paths) > MOST_FILES else []
+    return "\n".join([*lines, *more])

@@ -20,6 +20,7 @@ from muster.config.keys import (
     record,
     text,
 )
+from muster.images.keys import IMAGES
 from muster.jobfiles import foreign_keys
 
 # Letters of any script are welcome, and editors' regular expressions have no \w for them.
@@ -169,6 +170,7 @@ CONFIG = record(
         "clusters": mapping("Clusters by name. `local` always exists.", _BY_PROVIDER, propertyNames=NAME),
         "node-types": mapping("Kinds of node by name. `local` always exists.", _BY_PROVIDER, propertyNames=NAME),
         "suites": mapping("Suites by name.", SUITE, propertyNames=NAME, minProperties=1),
+        "images": IMAGES,
         **foreign_keys.TOP_KEYS,
     },
     required=["suites"],

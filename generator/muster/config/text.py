@@ -18,15 +18,15 @@ _MARKS = (
 )
 
 
-def read_text(root: Path, file: str) -> str:
+def read_text(root: Path, file: str, limit: int = MAX_FILE_BYTES) -> str:
     """The file's text with LF line ends and no byte-order mark."""
     try:
         with (root / file).open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
+            data = stream.read(limit + 1)
     except OSError as error:
         raise BadInput(Problem(f"cannot be read: {error.strerror}", Place(file))) from error
-    if len(data) > MAX_FILE_BYTES:
-        raise BadInput(Problem(f"is larger than {MAX_FILE_BYTES >> 20} MiB, the most that muster reads", Place(file)))
+    if len(data) > limit:
+        raise BadInput(Problem(f"is larger than {limit >> 20} MiB, the most that muster reads", Place(file)))
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:

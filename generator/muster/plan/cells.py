@@ -14,6 +14,7 @@ from muster.config.placeholders import Placeholders, holds_placeholder
 from muster.config.source import Map, Text, items, section
 from muster.context import RunContext
 from muster.errors import BadInput, Place, Problem
+from muster.images.planning import CellImages
 from muster.jobfiles.load import JobReader
 from muster.jobfiles.model import AgentJob
 from muster.plan.model import Cell, Selection
@@ -37,6 +38,7 @@ class CellBuilder:
             "cell": slot.id,
             "inputs": {name: context.inputs.get(name, each.default) for name, each in slot.suite.inputs.items()},
         }
+        images = values["images"] = CellImages(self._config, Placeholders(slot.matrix, values, siblings))
         name = str(slot.value(NODE_TYPE))
         node_type, cluster = self._hardware(name, Placeholders(slot.matrix, values, siblings))
         if local:
@@ -53,7 +55,8 @@ class CellBuilder:
             raise BadInput(Problem(f"needs an `image` to run on node type {name}; only `local` needs none", place))
         if self._selection.keep is not None:
             job = replace(job, settings=replace(job.settings, keep=self._selection.keep))
-        return Cell(slot.id, slot.suite.name, slot.matrix, cluster, node_type, job, local, _paths(suite, placeholders))
+        paths = _paths(suite, placeholders)
+        return images.attach(Cell(slot.id, slot.suite.name, slot.matrix, cluster, node_type, job, local, paths))
 
     def _hardware(self, name: str, placeholders: Placeholders) -> tuple[NodeType, ClusterConfig]:
         problems: list[Problem] = []

@@ -31,7 +31,8 @@ def touched(config: Config, cells: Sequence[Cell], changed: Sequence[str]) -> li
         if suite.paths is None:
             return True
         own = (config.file, f".github/workflows/muster-{suite.slug}.yml", ".github/muster", *cell.job.code)
-        code = (*own, *filter(None, [cell.job.file]), *named_in_commands(config.root, cell.job))
+        built_from = (path for build in cell.images for path in (build.dockerfile, build.context))
+        code = (*own, *built_from, *filter(None, [cell.job.file]), *named_in_commands(config.root, cell.job))
         return changed_under(cell.paths) or any(changed_under((each,)) for each in code if not each.startswith("!"))
 
     return [cell for cell in cells if concerns(cell)]

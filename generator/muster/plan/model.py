@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from muster.config.model import ClusterConfig, Combination, NodeType
+from muster.images.model import Build
 from muster.jobfiles.model import Job
 
 
@@ -22,6 +23,8 @@ class Cell:
     rehearsed: bool = False
     # The suite's `paths`, for this cell.
     paths: tuple[str, ...] = ()
+    # Built for the run, before the job starts.
+    images: tuple[Build, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from muster.starter.writing import Draft
 _MOST_TRIED = 100
 
 
-def create(start: Path) -> tuple[Path, list[str]]:
+def create(start: Path) -> tuple[Path, list[Draft]]:
     """Returns the new file, and the suites in it."""
     if found := find_config(start):
         raise BadInput(f"{found[0] / found[1]} is already there; `muster init` never overwrites")
@@ -34,7 +34,7 @@ def create(start: Path) -> tuple[Path, list[str]]:
     path = root / CONFIG_FILES[0]
     with path.open("x", encoding="utf-8", newline="\n") as stream:
         stream.write(writing.config_text(drafts, clusters, surroundings.action_home()))
-    return path, [each.name for each in drafts if each.ready]
+    return path, drafts
 
 
 def _rehearsed(root: Path, draft: Draft, clusters: Mapping[str, Found]) -> list[Cell]:

@@ -42,7 +42,7 @@ def from_eksctl(file: str, text: str) -> Found | None:
     if not (name and region):
         return None
     groups = [*_get(document, "managedNodeGroups", list), *_get(document, "nodeGroups", list)]
-    group = max(groups, key=lambda each: (_gpus(_machines(each)[0]), _machines(each) != ["m5.large"]), default={})
+    group: Any = max(groups, key=lambda each: (_gpus(_machines(each)[0]), _machines(each) != ["m5.large"]), default={})
     machines = _machines(group)
     node_type = {"machine": machines, "gpus": _gpus(machines[0]), "spot": _get(group, "spot", bool)}
     return Found(

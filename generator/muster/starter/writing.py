@@ -20,6 +20,7 @@ _SCHEMA = "generator/muster/config/schemas/muster.schema.json"
 _SMOKE = """\
 # Two nodes that find each other. It needs nothing installed, so it is also the first thing to try on a cluster.
 smoke:
+  on: [pull_request]
   matrix:
     node-type: [local]{others}
   defaults:
@@ -79,7 +80,7 @@ def _hardware(clusters: Mapping[str, Found]) -> str:
         lines.append(f"    # {found.todo}  # how workflows log in; `muster doctor` says more")
     lines.append("node-types:")
     for name, found in clusters.items():
-        made = "made for each run; check `gpus`, and add `price-per-hour`"
+        made = "made for each run; check `gpus`"
         about = made if found.node_type else "nodes that are there; add `selector` and `gpus`"
         lines.append(f"  {name}: {flow({'cluster': name, **found.node_type})}  # {about}")
     return "\n".join(lines) + "\n"
@@ -97,7 +98,11 @@ def code_suites(project: Project, node_types: Sequence[str]) -> Iterator[Draft]:
     def draft(name: str, about: str, framework: str, keys: Sequence[str], ready: bool = True) -> Draft:
         tests = keys[-1].startswith("pytest")
         installed = framework in project.installed
-        about += "" if installed or not ready else f" Install {framework}, or let `packages` fetch it on each run."
+        about += (
+            ""
+            if installed or not ready
+            else f"\n# {framework} is not installed here, so a rehearsal would download it."
+        )
         lines = [f"# {about}", *_head(name), *_versions(project, framework, tests, node_types), *_indented(keys)]
         return Draft(name, "\n".join(lines) + "\n", ready and installed)
 
@@ -136,8 +141,10 @@ def _indented(keys: Sequence[str]) -> list[str]:
 
 
 def _versions(project: Project, framework: str, tests: bool, node_types: Sequence[str]) -> list[str]:
-    """What is installed comes first, so that the first rehearsal downloads nothing."""
+    """The installed Python makes the first rehearsal quick. A pinned framework is what `setup` would install."""
     versions = {**project.declared, **project.installed}
+    if framework in project.declared:
+        versions[framework] = project.declared[framework]
     axes = []
     for name in (name for name in ("python", framework) if name in versions):
         declared = project.declared.get(name, versions[name])

@@ -16,7 +16,8 @@ def command() -> None:
 
     path, suites = create(Path.cwd())
     steps = [
-        *([f"muster run {name} --local", f"rehearse `{name}` on this machine"] for name in suites),
+        *([f"muster run {each.name} --local", "rehearse it on this machine"] for each in suites if each.ready),
+        *([f"edit {path.name}", f"`{each.name}` is there as a comment"] for each in suites if not each.ready),
         ["muster plan", "see the cells, and what they could cost"],
         ["muster generate", "write the GitHub workflows; commit them with muster.yml"],
     ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from muster.config.model import Config
@@ -27,8 +27,9 @@ def lanes_by_suite(config: Config) -> dict[str, list[Lane]]:
     return lanes
 
 
-def github_changes(config: Config) -> list[tree.Change]:
-    home, lanes = pins.home_of(config), lanes_by_suite(config)
+def workflow_files(config: Config, lanes: Mapping[str, Sequence[Lane]]) -> dict[str, bytes]:
+    """{path: content}. `lanes` is by suite."""
+    home = pins.home_of(config)
     workflows = {each.slug: SuiteWorkflow(each, lanes[name], home).document() for name, each in config.suites.items()}
     if sweep := sweeper.sweeper(config, lanes, home):
         for taken in (suite for suite in config.suites.values() if suite.slug == sweeper.NAME):
@@ -41,13 +42,19 @@ def github_changes(config: Config) -> list[tree.Change]:
         wanted[path] = pins.keep_bumped(workflow_text(workflow, config.file), existing).encode()
         if len(wanted[path]) > MOST_BYTES:
             raise BadInput(Problem(f"GitHub runs no workflow over {MOST_BYTES:,} bytes; split the suite", Place(path)))
+    return wanted
+
+
+def github_changes(config: Config) -> list[tree.Change]:
+    lanes = lanes_by_suite(config)
+    wanted = workflow_files(config, lanes)
     owned = [path for path in (config.root / FOLDER).glob("muster-*.yml") if tree.is_generated(path)]
     if config.action is None:
         clusters = access.clusters_of(lane.cells[0] for each in lanes.values() for lane in each)
         wanted |= {
             f"{pins.VENDORED}/{name}": data for name, data in vendor.vendored_files(access.extras(clusters)).items()
         }
-    if config.action is None or home.path != pins.VENDORED:
+    if config.action is None or pins.home_of(config).path != pins.VENDORED:
         owned += _vendored(config.root / pins.VENDORED, wanted=config.action is None)
     return tree.changes(config.root, wanted, owned)
 

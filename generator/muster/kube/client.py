@@ -27,6 +27,7 @@ from muster.kube.stop import Stop
 CONNECT_SECONDS = 10.0
 _ANSWER_SECONDS = 30.0
 _PAGE = 500
+_JSON, _MERGE, _APPLY = "application/json", "application/merge-patch+json", "application/apply-patch+yaml"
 
 Labels = Mapping[str, str] | str
 Query = Mapping[str, Any]
@@ -155,9 +156,15 @@ class Client:
                 raise TryAgain(str(error)) from error  # two creations raced for a quota
             return there
 
+    def apply(self, document: Mapping[str, Any]) -> Object:
+        """Server-side apply: creates the object or makes it match, taking its fields over from other managers."""
+        metadata = document["metadata"]
+        path = self.in_namespace(metadata.get("namespace")).path(self.resource_of(document), metadata["name"])
+        return self.request("PATCH", path, {"fieldManager": "muster", "force": True}, document, media_type=_APPLY)
+
     def patch(self, resource: Resource, name: str, changes: Mapping[str, Any]) -> Object | None:
         """A JSON merge patch. None if the object is gone."""
-        return self._unless_missing("PATCH", self.path(resource, name), changes)
+        return self._unless_missing("PATCH", self.path(resource, name), changes, _MERGE)
 
     def delete(self, resource: Resource, name: str, *, force: bool = False, foreground: bool = False) -> None:
         """`force` does not wait for a pod's node. `foreground` keeps the object until its dependents are gone."""
@@ -166,8 +173,10 @@ class Client:
             options["gracePeriodSeconds"] = 0
         self._unless_missing("DELETE", self.path(resource, name), options)
 
-    def request(self, method: str, path: str, query: Query | None = None, body: object = None) -> Object:
-        with self._open(method, path, query, body, _ANSWER_SECONDS) as response:
+    def request(
+        self, method: str, path: str, query: Query | None = None, body: object = None, media_type: str = _JSON
+    ) -> Object:
+        with self._open(method, path, query, body, media_type) as response:
             try:
                 answer: Object = json.loads(response.read())
             except ValueError as error:
@@ -178,7 +187,7 @@ class Client:
         self, path: str, query: Query | None = None, *, stop: Stop | None = None, silence: float = _ANSWER_SECONDS
     ) -> Iterator[bytes]:
         """The body of a GET as it comes, such as a log. Raises TryAgain if it is cut, or silent for that long."""
-        with self._open("GET", path, query, None, silence) as response:
+        with self._open("GET", path, query, silence=silence) as response:
 
             def interrupt() -> None:
                 with suppress(OSError, ValueError, RuntimeError):  # it has just ended by itself
@@ -187,9 +196,9 @@ class Client:
             with (stop or Stop()).interrupting(interrupt):
                 yield from response.stream(1 << 18)
 
-    def _unless_missing(self, method: str, path: str, body: object = None) -> Object | None:
+    def _unless_missing(self, method: str, path: str, body: object = None, media_type: str = _JSON) -> Object | None:
         try:
-            return self.request(method, path, body=body)
+            return self.request(method, path, None, body, media_type)
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -197,10 +206,15 @@ class Client:
 
     @contextmanager
     def _open(
-        self, method: str, path: str, query: Query | None, body: object, silence: float
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        body: object = None,
+        media_type: str = _JSON,
+        silence: float = _ANSWER_SECONDS,
     ) -> Iterator[urllib3.BaseHTTPResponse]:
         def send(credentials: Credentials) -> urllib3.BaseHTTPResponse:
-            media_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
             return self._pool(credentials).request(
                 method,
                 credentials.server + path + encode_query(query),

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from muster.kube.client import Client
-from muster.kube.resources import JOBS, PODS, SERVICES, Object, condition, holds
+from muster.kube.client import ApiError, Client
+from muster.kube.resources import DAEMON_SETS, JOBS, PODS, SERVICES, Object, condition, holds
 from muster.ownership import Tags
 from muster.providers.protocol import Owned
 
-# Jobs come first, or they would replace their pods.
-_SEARCHED = {each.kind: each for each in (JOBS, SERVICES, PODS)}
+# Controllers come first, or they would replace their pods.
+_SEARCHED = {each.kind: each for each in (JOBS, DAEMON_SETS, SERVICES, PODS)}
 # How long after its grace period a pod's node may take to confirm that the pod is gone.
 _OVERDUE_SECONDS = 20
 
@@ -30,7 +30,15 @@ def owned_by(job: Object, document: Mapping[str, Any]) -> Object:
 
 
 def find(client: Client, tags: Tags) -> list[Owned]:
-    return [_owned(each) for resource in _SEARCHED.values() for each in client.list(resource, tags)]
+    found: list[Owned] = []
+    for resource in _SEARCHED.values():
+        try:
+            found += map(_owned, client.list(resource, tags))
+        except ApiError as error:
+            # Only a pool's device plugin is a DaemonSet, and a Role for existing nodes leaves them out.
+            if (resource, error.status) != (DAEMON_SETS, 403):
+                raise
+    return found
 
 
 def begin_delete(client: Client, owned: Owned) -> None:

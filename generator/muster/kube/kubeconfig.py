@@ -26,10 +26,15 @@ _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "toke
 class Kubeconfig:
     """One context. It is read again at each login, so a token that was replaced on disk is picked up."""
 
-    def __init__(self, context: str | None = None, secret: str | None = None) -> None:
-        """`secret` names an environment variable that, if it is set, holds the kubeconfig itself."""
+    def __init__(self, context: str | None = None, secret: str | None = None, text: str = "") -> None:
+        """The kubeconfig is `text`, or else the environment variable that `secret` names, or else in KUBECONFIG."""
+        self._text = text
         self._context = context
         self._secret = secret
+
+    @classmethod
+    def from_text(cls, text: str) -> Kubeconfig:
+        return cls(text=text)
 
     def namespace(self) -> str:
         return str(self._read()[0].get("namespace") or "default")
@@ -62,6 +67,8 @@ class Kubeconfig:
             raise BadInput(f"{origin} is not a complete kubeconfig ({type(error).__name__}: {error})") from error
 
     def _documents(self) -> tuple[str, list[Document]]:
+        if self._text:
+            return "the cluster's kubeconfig", [_parse(self._text, "the cluster's kubeconfig", Path.cwd())]
         if text := os.environ.get(self._secret or "", "").strip():
             with suppress(ValueError):
                 text = base64.b64decode("".join(text.split()), validate=True).decode()

@@ -28,10 +28,23 @@ CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 EVENTS = Resource("v1", "Event", "events")
 SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
 JOBS = Resource("batch/v1", "Job", "jobs")
+DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets")
 NODES = Resource("v1", "Node", "nodes", namespaced=False)
 NAMESPACES = Resource("v1", "Namespace", "namespaces", namespaced=False)
 
-BUILT_IN = (PODS, SERVICES, CONFIG_MAPS, SECRETS, CLAIMS, EVENTS, SERVICE_ACCOUNTS, JOBS, NODES, NAMESPACES)
+BUILT_IN = (
+    PODS,
+    SERVICES,
+    CONFIG_MAPS,
+    SECRETS,
+    CLAIMS,
+    EVENTS,
+    SERVICE_ACCOUNTS,
+    JOBS,
+    DAEMON_SETS,
+    NODES,
+    NAMESPACES,
+)
 
 
 def condition(subject: Object, kind: str) -> Object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from muster.backends.kubernetes import admission, diagnostics, shell
+from muster.backends.kubernetes import admission, diagnostics, shell, storage
 from muster.backends.kubernetes.crew import Crew
 from muster.backends.kubernetes.observer import Observer
 from muster.backends.kubernetes.render import CONTAINER, render
@@ -24,6 +24,7 @@ class KubernetesBackend:
         self._client = client
 
     def check(self, launch: Launch) -> None:
+        storage.check_shared(self._client, launch)
         try:
             for document in self._admitted(launch):
                 self._client.create(document, dry_run=True, strict=True)

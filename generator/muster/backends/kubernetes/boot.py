@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from muster.agent.spec import Layout
@@ -41,27 +42,17 @@ os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
 
 
-def container_command() -> list[str]:
-    """Waits until it is fed, then runs the agent."""
-    return ["sh", "-c", _FIND_PYTHON + _AS_INIT, "muster", "-I", "-S", "-c", _AWAIT_SPEC, *_agent("run")]
+def container_command(arguments: Sequence[str]) -> list[str]:
+    """Waits until it is fed, then runs Python with these arguments."""
+    return ["sh", "-c", _FIND_PYTHON + _AS_INIT, "muster", "-I", "-S", "-c", _AWAIT_SPEC, *arguments]
 
 
 def receive_command() -> list[str]:
     """Runs receiver.py, which then becomes the agent's `follow`."""
     source = Path(__file__).with_name("receiver.py").read_text()
-    return [
-        "sh",
-        "-c",
-        _FIND_PYTHON + 'exec "$python" "$@"',
-        "muster",
-        "-I",
-        "-S",
-        "-c",
-        source,
-        ROOT,
-        *_agent("follow"),
-    ]
+    script = _FIND_PYTHON + 'exec "$python" "$@"'
+    return ["sh", "-c", script, "muster", "-I", "-S", "-c", source, ROOT, *agent_arguments("follow")]
 
 
-def _agent(verb: str) -> list[str]:
+def agent_arguments(verb: str) -> list[str]:
     return LAYOUT.command("python", verb)[1:]

@@ -31,7 +31,9 @@ class Link:
     Whether the pod is lost is for its owner to say.
     """
 
-    def __init__(self, crew: Crew, client: Client, pod: str, container: str, spec: Spec, payload: Payload) -> None:
+    def __init__(
+        self, crew: Crew, client: Client, pod: str, container: str, spec: Spec, payload: Payload, *, follow: bool = True
+    ) -> None:
         self.node = spec.seat.node
         self.collected = False
         # By time.monotonic().
@@ -39,7 +41,7 @@ class Link:
         # Why the last try failed; empty while the stream works.
         self.failure = ""
         self._crew, self._client, self._pod, self._container = crew, client, pod, container
-        self._spec, self._payload = spec, payload
+        self._spec, self._payload, self._follows = spec, payload, follow
         self._stop = Stop()
         self._failures = 0
         crew.spawn(self._run)
@@ -79,6 +81,8 @@ class Link:
             if word == b"hungry":
                 self._feed(execution)
                 word = _line(output)
+            if word == b"fed" and not self._follows:
+                return
             if word == b"fed":
                 execution.write(json.dumps(self._crew.offsets(self.node)).encode() + b"\n")
                 self._follow(output)

@@ -15,6 +15,7 @@ from muster.backends.kubernetes import trouble
 from muster.backends.kubernetes.crew import Crew
 from muster.backends.kubernetes.diagnostics import log_tail
 from muster.backends.kubernetes.link import Link
+from muster.backends.kubernetes.node_setup import NodeSetup
 from muster.backends.kubernetes.render import CONTAINER
 from muster.backends.kubernetes.roster import NODE_LABEL, Member, Roster, node_of
 from muster.backends.protocol import Launch, Payload
@@ -43,6 +44,7 @@ class Observer:
         self._updates: queue.SimpleQueue[tuple[Resource, Update]] = queue.SimpleQueue()
         self._diagnosis = trouble.StartDiagnosis(launch.placement)
         self._roster = Roster(launch)
+        self._node_setup = NodeSetup(crew, client, launch, payload)
         self._job: Object = {}
         # All by the pod's name.
         self._pods: dict[str, Object] = {}
@@ -133,6 +135,8 @@ class Observer:
         if not (pod := self._pods.get(name)):
             return Fault(Reason.NODE_LOST, f"pod {name} disappeared while muster was not attached")
         if fault := trouble.disruption(pod, deleted=name in self._deleted):
+            return fault
+        if fault := self._node_setup.tend(pod, node_of(pod, elastic=self._nodes.elastic) or 0):
             return fault
         for status in trouble.container_statuses(pod):
             container, ended = status["name"], status.get("state", {}).get("terminated")

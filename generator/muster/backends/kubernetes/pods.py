@@ -7,12 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from muster.backends.kubernetes import boot
-from muster.backends.protocol import Placement
+from muster.backends.protocol import Launch, Placement
 from muster.kube.resources import Object
 
 # A mesh's proxy would stand between the ranks, and outlive them.
 NO_INJECTION_LABELS = {"sidecar.istio.io/inject": "false"}
 NO_INJECTION_ANNOTATIONS = {"linkerd.io/inject": "disabled"}
+
+
+def metadata(launch: Launch, name: str) -> Object:
+    namespace = launch.cell.cluster.namespace
+    return {"name": name, **({"namespace": namespace} if namespace else {}), "labels": dict(launch.tags)}
 
 
 def pin(spec: Object, placement: Placement) -> None:
@@ -42,8 +47,12 @@ def add_shared_memory(spec: Object, container: Object) -> None:
 
 def run_agent(spec: Object, container: Object) -> None:
     """Makes the container wait for a Link, and then run the agent."""
+    await_payload(spec, container, boot.agent_arguments("run"))
+
+
+def await_payload(spec: Object, container: Object, python_arguments: list[str]) -> None:
     container.pop("args", None)
-    container.update(command=boot.container_command(), terminationMessagePolicy="FallbackToLogsOnError")
+    container.update(command=boot.container_command(python_arguments), terminationMessagePolicy="FallbackToLogsOnError")
     mount(spec, container, {"name": f"muster-{container['name']}"[:63].rstrip("-"), "emptyDir": {}}, boot.ROOT)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from muster.agent.spec import HUB_PORT
-from muster.backends.kubernetes import pods
+from muster.backends.kubernetes import pods, storage
+from muster.backends.kubernetes.equipment import equip
 from muster.backends.protocol import Launch
 from muster.jobfiles.model import AgentJob
 from muster.kube.resources import Object
@@ -17,16 +18,7 @@ TIME_TO_LIVE = 600
 
 def render(launch: Launch) -> list[Object]:
     """The Job comes first; it owns the rest."""
-    return [_job(launch), _service(launch)]
-
-
-def metadata(launch: Launch, suffix: str = "") -> Object:
-    namespace = launch.cell.cluster.namespace
-    return {
-        "name": launch.name + suffix,
-        **({"namespace": namespace} if namespace else {}),
-        "labels": dict(launch.tags),
-    }
+    return [_job(launch), *storage.claims(launch), _service(launch)]
 
 
 def _job(launch: Launch) -> Object:
@@ -34,7 +26,7 @@ def _job(launch: Launch) -> Object:
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {**metadata(launch), "annotations": {"muster-cell": launch.cell.id}},
+        "metadata": {**pods.metadata(launch, launch.name), "annotations": {"muster-cell": launch.cell.id}},
         "spec": {
             "completionMode": "Indexed",
             "completions": nodes,
@@ -67,6 +59,7 @@ def _template(launch: Launch) -> Object:
     pods.pin(spec, placement)
     pods.run_agent(spec, container)
     pods.add_shared_memory(spec, container)
+    equip(spec, container, launch)
     annotations = {
         **pods.NO_INJECTION_ANNOTATIONS,
         "kubectl.kubernetes.io/default-container": CONTAINER,
@@ -85,4 +78,4 @@ def _service(launch: Launch) -> Object:
         "selector": {JOB: launch.name},
         "ports": [{"name": "hub", "port": HUB_PORT}],
     }
-    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata(launch), "spec": spec}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": pods.metadata(launch, launch.name), "spec": spec}

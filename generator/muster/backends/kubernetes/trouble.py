@@ -17,6 +17,7 @@ _AT_ONCE, _BRIEFLY, _A_WHILE = 0.0, 8.0, 18.0
 
 _NO_SUCH_IMAGE = re.compile(r"not found|manifest unknown|does not exist|no match for platform", re.I)
 _CANNOT_EXECUTE = re.compile(r"executable file .*not found|exec format error|exec: .*no such file", re.I)
+_NO_SUCH_VOLUME = re.compile(r"not found|no persistent volumes available|not support|InvalidArgument")
 _SCALING_UP = ("TriggeredScaleUp", "Nominated")  # cluster-autoscaler, Karpenter
 _NODE_GONE = ("DeletionByTaintManager", "DeletionByPodGC", "NodeLost", "NodeShutdown", "Shutdown", "Terminated")
 
@@ -34,15 +35,17 @@ class StartDiagnosis:
     def __init__(self, placement: Placement) -> None:
         self._nodes_may_come = placement.arriving
         self._warnings: dict[str, Object] = {}
-        self._refusal = ""
+        self._refusal = self._claim_news = ""
         self._since: dict[str, tuple[Reason, float]] = {}
 
     def note(self, event: Object) -> None:
-        """Takes the cluster's Events about the job and its pods."""
+        """Takes the cluster's Events about the job, its pods and its claims."""
         if event.get("reason") in _SCALING_UP:
             self._nodes_may_come = True
         elif event.get("reason") == "FailedCreate":
             self._refusal = event.get("message", "")
+        elif event["involvedObject"].get("kind") == "PersistentVolumeClaim":
+            self._claim_news = f"claim {event['involvedObject'].get('name')}: {event.get('message', '')}"
         elif event.get("type") == "Warning" and event.get("reason") != "FailedScheduling":
             self._warnings[event["involvedObject"].get("uid", "")] = event
 
@@ -69,7 +72,8 @@ class StartDiagnosis:
         if re.search(r'persistentvolumeclaim ".*" not found', message):
             return _Hindrance(Reason.POD_CONFIG, words, _BRIEFLY)
         if "unbound immediate PersistentVolumeClaims" in message:
-            return _Hindrance(Reason.POD_CONFIG, words)
+            hopeless = _NO_SUCH_VOLUME.search(self._claim_news)
+            return _Hindrance(Reason.POD_CONFIG, self._claim_news or words, _A_WHILE if hopeless else None)
         # The scheduler looks for victims only on nodes that would do if they were empty.
         busy = "No preemption victims" in message and re.search("Insufficient|Too many pods|free ports", message)
         if "anti-affinity" in message and not busy:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from muster.backends.kubernetes.keys import NODE_TYPE_KEYS
+from muster.pipeline.keys import PREPARE_KEYS
 from muster.providers.info import Login, ProviderInfo
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ INFO = ProviderInfo(
     open=_open,
     login=_login,
     cluster_keys={
+        **PREPARE_KEYS,
         "kubeconfig-secret": {
             "type": "string",
             "pattern": "^[A-Za-z_][A-Za-z0-9_]*$",

@@ -33,6 +33,8 @@ _RULES = (
     _Rule("", "services", ("create", "get", "list", "delete")),
     _Rule("", "events", ("list", "watch")),
     _Rule("", "persistentvolumeclaims", ("create", "get"), only_for="`shared`"),
+    _Rule("", "services", ("patch",), only_for="`prepare`"),
+    _Rule("", "secrets", ("create", "get", "patch"), only_for="`prepare`, and the pull secret for `images`"),
     _Rule("batch", "jobs/finalizers", ("update",), only_for="clusters that guard owner references, as OpenShift does"),
 )
 _READ_NODES = _Rule("", "nodes", ("get", "list"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -35,6 +36,10 @@ def cloud_of(host: str) -> Cloud | None:
 
 def uses_github_token(registry: Registry) -> bool:
     return registry.host == GITHUB and not registry.credentials
+
+
+def has_login(registry: Registry) -> bool:
+    return bool(registry.credentials or registry.cluster or (registry.host == GITHUB and os.environ.get(GITHUB_TOKEN)))
 
 
 def workflow_login(registry: Registry) -> Login:

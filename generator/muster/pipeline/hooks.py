@@ -1,0 +1,109 @@
+"""What the five steps and `muster run` call. Without images, `prepare` or a cluster per run, none does anything."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from muster.context import RunContext
+from muster.images import hosts
+from muster.images.model import Build
+from muster.images.references import pinned
+from muster.ownership import Owner
+from muster.pipeline import needs
+from muster.pipeline.clusters import RunCluster, all_of, bring_up, kubernetes_client, run_clusters
+from muster.pipeline.model import steps_of
+from muster.plan.model import Cell, Lane
+from muster.providers.protocol import Provider
+
+
+def with_images(root: Path, lane: Lane, context: RunContext, folder: Path) -> Lane:
+    """The lane with its images named by digest. What neither `folder` nor MUSTER_IMAGES records is built first."""
+    if not (builds := needs.builds(lane.cells)):
+        return lane
+    from muster.images.building import Building
+
+    with Building(root, builds, folder / "images") as building:
+        built = {build.key: build for build in building.finish()}
+    secret = _pull_secret_name(lane, context)
+    return replace(lane, cells=tuple(_pin(cell, [built[each.key] for each in cell.images], secret) for cell in lane.cells))
+
+
+def ready_lane(root: Path, lane: Lane, provider: Provider, context: RunContext, owner: Owner) -> None:
+    """Once the cluster is there: `prepare` has run, its outputs are in `root`, and the pods can pull their images."""
+    builds = needs.builds(lane.cells)
+    cluster = RunCluster(lane.cluster, [lane], context)
+    cluster.provider = provider
+    cluster.prepare(root, builds, again_if_failed=False)
+    if _needs_pull_secret(builds) and (client := kubernetes_client(provider)):
+        from muster.pipeline.pull_secret import PullSecret
+
+        PullSecret(_pull_secret_name(lane, context), owner.tags(time.time()), builds).put(client)
+
+
+def outputs(lane: Lane) -> list[Path]:
+    """What `prepare` made, relative to the repository's root."""
+    if not (patterns := [pattern for step in steps_of(lane.cluster, "prepare") for pattern in step.outputs]):
+        return []
+    from muster.pipeline.outputs import files_of
+
+    return files_of(lane.cluster.root, patterns)
+
+
+@contextmanager
+def whole_run(root: Path, lanes: Sequence[Lane], context: RunContext) -> Iterator[None]:
+    """What a generated workflow's jobs do before and after its lanes, for lanes that run from one process."""
+    clusters = [cluster for cluster in run_clusters(lanes, context) if cluster.has_ending]
+    builds = needs.builds(cell for lane in lanes for cell in lane.cells)
+    if not (clusters or builds):
+        yield
+        return
+    from muster.images.building import RECORDS, Building
+
+    with tempfile.TemporaryDirectory(prefix="muster-images-") as records:
+        # Bad input shows here, while there is nothing to tear down.
+        building = Building(root, builds, Path(records))
+        cancelled = True
+        try:
+            with building:
+                bring_up(clusters, building.raise_if_failed)
+                built = building.finish()
+            for cluster in clusters:
+                cluster.prepare(root, built, again_if_failed=True)
+            os.environ[RECORDS] = records
+            yield
+            cancelled = False
+        except Exception:
+            cancelled = False
+            raise
+        finally:
+            end_run(root, lanes, context, wait=not cancelled, force=cancelled)
+
+
+def end_run(root: Path, lanes: Sequence[Lane], context: RunContext, *, wait: bool, force: bool) -> None:
+    """Runs `teardown`, and deletes the clusters that were made for the run. Goes on past a failure, then raises."""
+    clusters = [cluster for cluster in run_clusters(lanes, context) if cluster.has_ending]
+    all_of(partial(cluster.end, root, wait=wait, force=force) for cluster in clusters)
+
+
+def _pull_secret_name(lane: Lane, context: RunContext) -> str:
+    return Owner(context.repo, context.run, context.attempt, lane.suite, lane.id).name(hint="pull")
+
+
+def _needs_pull_secret(builds: Sequence[Build]) -> bool:
+    return any(build.registry.pull_secret and hosts.has_login(build.registry) for build in builds)
+
+
+def _pin(cell: Cell, builds: list[Build], secret: str) -> Cell:
+    job = pinned(cell.job, builds)
+    if _needs_pull_secret(builds):
+        pod = job.settings.pod
+        secrets = [*pod.get("imagePullSecrets", ()), {"name": secret}]
+        job = replace(job, settings=replace(job.settings, pod={**pod, "imagePullSecrets": secrets}))
+    return replace(cell, job=job, images=tuple(builds))

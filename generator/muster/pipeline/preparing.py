@@ -1,0 +1,122 @@
+"""Running a cluster's `prepare` and `teardown` steps."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import tenacity
+
+from muster import console
+from muster.agent.reasons import Reason
+from muster.backends.protocol import Placement
+from muster.config.model import ClusterConfig
+from muster.errors import BadInput, InfrastructureError, MusterError, TryAgain
+from muster.images.model import Build
+from muster.images.references import pinned
+from muster.kube.client import Client
+from muster.kube.resources import Object
+from muster.ownership import Owner, Tags
+from muster.pipeline import manifests, outputs
+from muster.pipeline.model import LONGEST_PAUSE, Step, steps_of
+from muster.pipeline.once import Once
+from muster.pipeline.pull_secret import PullSecret
+from muster.pipeline.readiness import wait_until_ready
+from muster.pipeline.scripts import ProgramFailed, StepFailed, run_shown, secret_values
+from muster.providers.kubernetes.access import KubernetesAccess
+
+
+def prepare(
+    root: Path,
+    cluster: ClusterConfig,
+    client: Client,
+    builds: Sequence[Build],
+    owner: Owner,
+    tags: Tags,
+    *,
+    again_if_failed: bool,
+) -> None:
+    """Runs the steps unless this attempt has, in any job. Either way their outputs are in `root` afterwards."""
+    steps = pinned(steps_of(cluster, "prepare"), builds)
+    name = replace(owner, suite="").name(json.dumps(cluster.options["prepare"], sort_keys=True), hint="prepare")
+
+    def work(anchor: Object, holder: str) -> str:
+        runner = _Runner(root, cluster, client, builds, PullSecret(f"{name}-pull", tags, builds))
+        if runner.secret:
+            runner.secret.put(client)
+        for step in steps:
+            runner.run(step)
+        files = outputs.files_of(root, (pattern for step in steps for pattern in step.outputs))
+        return " ".join(outputs.store(client, anchor, f"{name}-{holder}", root, files))
+
+    stored = Once(client, name, tags).run(work, again_if_failed=again_if_failed)
+    console.phase(None)
+    outputs.fetch(client, stored.split(), root)
+
+
+def tear_down(root: Path, cluster: ClusterConfig, client: Client) -> None:
+    """Goes on past a step that fails, and then raises: what that step should have removed may still be running."""
+    runner = _Runner(root, cluster, client, (), PullSecret("", {}, ()))
+    failures = []
+    for step in steps_of(cluster, "teardown"):
+        try:
+            runner.run(step)
+        except MusterError as error:
+            failures.append(str(error))
+    if failures:
+        raise InfrastructureError(Reason.PROVIDER, "\n".join(failures))
+
+
+class _Runner:
+    def __init__(self, root: Path, cluster: ClusterConfig, client: Client, builds: Sequence[Build], secret: PullSecret) -> None:
+        self._root, self._cluster, self._client, self._builds, self.secret = root, cluster, client, builds, secret
+
+    def run(self, step: Step) -> None:
+        def warn(state: tenacity.RetryCallState) -> None:
+            error = state.outcome.exception() if state.outcome else None
+            console.warning(f"{error}\ntrying again in {state.upcoming_sleep:.0f} s")
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(InfrastructureError),
+            wait=tenacity.wait_exponential(multiplier=2, max=LONGEST_PAUSE),
+            stop=tenacity.stop_after_attempt(1 + step.retries),
+            before_sleep=warn,
+            reraise=True,
+        )
+        with console.group(step.name):
+            retrying(self._try, step, self._action(step))
+
+    def _action(self, step: Step) -> Callable[[], None]:
+        client = self._client.in_namespace(step.namespace)
+        if step.manifests:
+            return partial(manifests.apply, client, self._root, step.manifests, self._builds, self.secret)
+        if step.delete:
+            return partial(manifests.delete, client, self._root, step.delete)
+        if step.wait:
+            return partial(wait_until_ready, client, step.wait, step.timeout)
+        secret_values(step.secrets, step.name)
+        return partial(self._script, step, KubernetesAccess(client, self._cluster))
+
+    def _try(self, step: Step, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except TryAgain:
+            raise
+        except (ProgramFailed, InfrastructureError, BadInput) as error:
+            raise StepFailed(Reason.PREPARE, f"{step.name} failed: {error}") from error
+
+    def _script(self, step: Step, access: KubernetesAccess) -> None:
+        shell = ["bash", "-eo", "pipefail"] if shutil.which("bash") else ["sh", "-e"]
+        with tempfile.TemporaryDirectory(prefix="muster-step-") as private:
+            env = access.environment(Placement(), Path(private)) | dict(step.env)
+            if self.secret:
+                env["MUSTER_PULL_SECRET"] = self.secret.name
+            label = step.name.partition(":")[0]
+            run_shown(label, [*shell, "-c", step.run or ""], cwd=self._root, env=env, seconds=step.timeout)
+        if missing := [pattern for pattern in step.outputs if not outputs.files_of(self._root, [pattern])]:
+            raise ProgramFailed(f"it made no file at {', '.join(missing)}, which it names in `outputs`")

@@ -40,6 +40,8 @@ class Build:
     platform: str | None = None
     cache: bool = True
     replaces: tuple[str, ...] = ()
+    # Whether the cluster's `prepare` steps need it.
+    prepares: bool = False
     # Known once it has been pushed.
     digest: str | None = None
 

@@ -65,11 +65,13 @@ class CellImages(Mapping[str, str]):
         run = job.workload
         if isinstance(run, AgentJob) and not providers.known()[cell.cluster.provider].remote:
             run = replace(run, image=None)
-        needed = mentioned([run, job.settings, cell.cluster.options.get("prepare")], self._builds.values())
-        needed += [build for build in self._in_manifests(cell.cluster) if build not in needed]
-        login = _login_cluster(self._config, cell.cluster, needed[0].registry) if needed else None
-        builds = (replace(build, registry=replace(build.registry, cluster=login)) for build in needed)
-        return replace(cell, job=job, images=tuple(sorted(builds, key=lambda build: build.key)))
+        preparing = self._in_manifests(cell.cluster) + mentioned(cell.cluster.options, self._builds.values())
+        needed = {build.key: build for build in mentioned([run, job.settings], self._builds.values()) + preparing}
+        builds = []
+        for _, build in sorted(needed.items()):
+            registry = replace(build.registry, cluster=_login_cluster(self._config, cell.cluster, build.registry))
+            builds.append(replace(build, registry=registry, prepares=build in preparing))
+        return replace(cell, job=job, images=tuple(builds))
 
     def _replace(self, text: str, key: str) -> str:
         for name in self._declared:
@@ -88,7 +90,7 @@ class CellImages(Mapping[str, str]):
                 if build.variant:
                     message = f"`prepare` applies this once for all cells, but image {build.name} differs between them"
                     raise BadInput(Problem(f"{message}; build it without matrix values", place))
-                found += [] if build in found else [build]
+                found.append(build)
         return found
 
     def _read(self, name: str) -> Build:

@@ -18,6 +18,7 @@ from muster.images.model import Build
 from muster.ownership import Owner
 from muster.pipeline import needs
 from muster.pipeline.model import steps_of
+from muster.pipeline.scripts import secret_values
 from muster.plan.deadlines import lane_keep, lane_lifetime
 from muster.plan.model import Cell, Lane
 from muster.providers.per_run import is_per_run
@@ -56,11 +57,18 @@ class RunCluster:
         before = needs.CLUSTER_SECONDS + needs.BUILD_SECONDS + needs.seconds(self.cells, "prepare")
         lifetime = before + min(sum(lifetimes), sum(lifetimes) // self.parallel + max(lifetimes))
         run = self.context
-        return Owner(run.repo, run.run, run.attempt, self.lanes[0].suite, "cluster", lifetime, max(map(lane_keep, self.lanes)))
+        return Owner(
+            run.repo, run.run, run.attempt, self.lanes[0].suite, "cluster", lifetime, max(map(lane_keep, self.lanes))
+        )
 
     @property
     def has_ending(self) -> bool:
         return is_per_run(self.config) or bool(steps_of(self.config, "prepare") or steps_of(self.config, "teardown"))
+
+    def check_secrets(self) -> None:
+        """Before a cluster is paid for."""
+        for step in steps_of(self.config, "prepare"):
+            secret_values(step.secrets, step.name)
 
     def advance(self) -> Pending | None:
         return self.provider.cluster.ensure(self.owner)
@@ -70,7 +78,7 @@ class RunCluster:
             return
         from muster.pipeline.preparing import prepare
 
-        own = {build.key for build in needs.builds(self.cells)}
+        own = {build.key for build in needs.builds(self.cells) if build.prepares}
         builds = [build for build in built if build.key in own]
         owner = replace(self.owner, lifetime=max(self.owner.lifetime, _LEAST_LIFETIME))
         client = kubernetes_client(self.provider)
@@ -79,7 +87,9 @@ class RunCluster:
 
     def end(self, root: Path, *, wait: bool, force: bool) -> None:
         """Runs `teardown`, and deletes a cluster that was made for the run, in any attempt, whatever came of that."""
-        tags = {key: value for key, value in self.owner.selector().items() if key not in (ownership.ATTEMPT, ownership.LANE)}
+        tags = {
+            key: value for key, value in self.owner.selector().items() if key not in (ownership.ATTEMPT, ownership.LANE)
+        }
 
         def tear_down() -> None:
             from muster.pipeline.preparing import tear_down

@@ -32,7 +32,9 @@ def with_images(root: Path, lane: Lane, context: RunContext, folder: Path) -> La
     with Building(root, builds, folder / "images") as building:
         built = {build.key: build for build in building.finish()}
     secret = _pull_secret_name(lane, context)
-    return replace(lane, cells=tuple(_pin(cell, [built[each.key] for each in cell.images], secret) for cell in lane.cells))
+    return replace(
+        lane, cells=tuple(_pin(cell, [built[each.key] for each in cell.images], secret) for cell in lane.cells)
+    )
 
 
 def ready_lane(root: Path, lane: Lane, provider: Provider, context: RunContext, owner: Owner) -> None:
@@ -53,6 +55,7 @@ def outputs(lane: Lane) -> list[Path]:
         return []
     from muster.pipeline.outputs import files_of
 
+    assert lane.cluster.root
     return files_of(lane.cluster.root, patterns)
 
 
@@ -66,6 +69,8 @@ def whole_run(root: Path, lanes: Sequence[Lane], context: RunContext) -> Iterato
         return
     from muster.images.building import RECORDS, Building
 
+    for cluster in clusters:
+        cluster.check_secrets()
     with tempfile.TemporaryDirectory(prefix="muster-images-") as records:
         # Bad input shows here, while there is nothing to tear down.
         building = Building(root, builds, Path(records))
@@ -103,7 +108,5 @@ def _needs_pull_secret(builds: Sequence[Build]) -> bool:
 def _pin(cell: Cell, builds: list[Build], secret: str) -> Cell:
     job = pinned(cell.job, builds)
     if _needs_pull_secret(builds):
-        pod = job.settings.pod
-        secrets = [*pod.get("imagePullSecrets", ()), {"name": secret}]
-        job = replace(job, settings=replace(job.settings, pod={**pod, "imagePullSecrets": secrets}))
+        job = replace(job, settings=replace(job.settings, pull_secrets=(*job.settings.pull_secrets, secret)))
     return replace(cell, job=job, images=tuple(builds))

@@ -21,7 +21,8 @@ CLUSTER_SECONDS = 3600
 
 
 def builds(cells: Iterable[Cell]) -> list[Build]:
-    by_key = {build.key: build for cell in cells for build in cell.images}
+    listed = sorted((build for cell in cells for build in cell.images), key=lambda build: build.prepares)
+    by_key = {build.key: build for build in listed}
     return [by_key[key] for key in sorted(by_key)]
 
 

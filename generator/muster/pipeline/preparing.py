@@ -73,7 +73,9 @@ def tear_down(root: Path, cluster: ClusterConfig, client: Client) -> None:
 
 
 class _Runner:
-    def __init__(self, root: Path, cluster: ClusterConfig, client: Client, builds: Sequence[Build], secret: PullSecret) -> None:
+    def __init__(
+        self, root: Path, cluster: ClusterConfig, client: Client, builds: Sequence[Build], secret: PullSecret
+    ) -> None:
         self._root, self._cluster, self._client, self._builds, self.secret = root, cluster, client, builds, secret
 
     def run(self, step: Step) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from muster.config.model import ClusterConfig
+    from muster.config.model import ClusterConfig, NodeType
     from muster.providers.protocol import Provider
 
 
@@ -35,3 +35,9 @@ class ProviderInfo:
     # Whether its jobs outlive the runner, so that workflows need a cleanup job and a sweeper.
     remote: bool = True
     extra: str | None = None
+    # Offline, while planning, once placeholders are replaced. Raises BadInput.
+    validate: Callable[[ClusterConfig, NodeType], None] = lambda cluster, node_type: None
+    # Whether the workflow gets a job that runs `muster cluster up` before the lanes.
+    head_start: Callable[[ClusterConfig], bool] = lambda cluster: False
+    # (something shared, the state it must be in). Lanes that claim one thing in different states run in turn.
+    claim: Callable[[ClusterConfig], tuple[str, str] | None] = lambda cluster: None

@@ -14,14 +14,14 @@ def is_per_run(cluster: ClusterConfig) -> bool:
     return "ephemeral" in cluster.options
 
 
-def for_run(cluster: ClusterConfig, context: RunContext) -> ClusterConfig:
-    """Gives an `ephemeral` cluster its name: the same in all lanes of an attempt, and another in a re-run.
+def for_run(cluster: ClusterConfig, context: RunContext, suite: str = "") -> ClusterConfig:
+    """Gives an `ephemeral` cluster its name: the same in all lanes of a suite's attempt, and another in a re-run.
 
     Lanes whose placeholders make different clusters get different names. A `name` in the file is only a hint.
     """
     if not is_per_run(cluster):
         return cluster
-    owner = Owner(context.repo, context.run, context.attempt, suite="", lane="")
+    owner = Owner(context.repo, context.run, context.attempt, suite, lane="")
     made_of = json.dumps(dict(cluster.options), sort_keys=True, default=str)
     name = owner.name(cluster.name, made_of, hint=cluster.options.get("name", cluster.name), limit=32)
     return replace(cluster, options={**cluster.options, "name": name})

@@ -32,8 +32,8 @@ def patiently(call: Callable[[], _Result], *, seconds: float = 120) -> _Result:
 
 
 def poll_interval(elapsed: float, longest: float) -> float:
-    """A tenth of the time waited so far: a quick answer is seen quickly, and a slow cloud is not hammered."""
-    return min(longest, max(0.05, elapsed / 10))
+    """A twentieth of the time waited so far: a quick answer is seen quickly, and a slow cloud is not hammered."""
+    return min(longest, max(0.05, elapsed / 20))
 
 
 def until_done(step: Callable[[], Pending | None], *, seconds: float = 3600) -> None:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from muster import console, ownership
+from muster.config.model import ClusterConfig
 from muster.errors import MusterError
 from muster.ownership import Tags
+from muster.providers import open_provider
+from muster.providers.per_run import is_per_run
 from muster.providers.protocol import Inventory, Owned, Provider
 from muster.steps.cleanup import KEEP_LOOKUP, kept_lanes, lane_of
+from muster.steps.github_runs import GitHubRuns
 from muster.steps.removal import Removal, finish, label
 
 # A run's own sweep must not hold the run up.
@@ -29,30 +34,35 @@ class Sweep:
         dry_run: bool = False,
     ) -> None:
         self._provider, self._tags, self._ended, self._dry_run = provider, ownership.repo_tags(repo), ended, dry_run
-        self._jobs: Removal | None = None
-        # {label: why it goes}, and the labels of what stays.
+        self._removals: list[Removal] = []
+        # By label: why it goes, and what stays.
         self.doomed: dict[str, str] = {}
-        self.spared: set[str] = set()
+        self.spared: dict[str, Owned] = {}
+
+    @property
+    def deleted(self) -> dict[str, str]:
+        """Those of the doomed whose deletion was accepted, and did not fail later."""
+        done = {name for each in self._removals for name in each.accepted.keys() - each.failures.keys()}
+        return {name: why for name, why in self.doomed.items() if name in done}
 
     def run(self, *, wait: bool, seconds: float | None = None) -> None:
         """Goes on past a failure, and then raises InfrastructureError."""
 
-        def start(what: str, inventory: Callable[[], Inventory], kept: Callable[[Owned, list[Owned]], bool]) -> Removal:
+        def start(what: str, inventory: Callable[[], Inventory], kept: Callable[[Owned, list[Owned]], bool]) -> None:
             def choose(found: list[Owned]) -> list[Owned]:
                 chosen = [each for each in found if self._goes(each, lambda owned: kept(owned, found))]
                 return [] if self._dry_run else chosen
 
-            return Removal(what, inventory, self._tags, choose, wait=wait, seconds=seconds)
+            self._removals.append(Removal(what, inventory, self._tags, choose, wait=wait, seconds=seconds))
 
         cluster, pools = self._provider.cluster, self._provider.pools
-        self._jobs = start("the cluster's jobs", cluster.connect, lambda job, jobs: lane_of(job) in kept_lanes(jobs))
-        removals = [self._jobs]
+        start("the cluster's jobs", cluster.connect, lambda job, jobs: lane_of(job) in kept_lanes(jobs))
         if pools is not None:
-            removals.append(start("the pools", lambda: pools, lambda pool, _: self._pool_is_kept(pool)))
+            start("the pools", lambda: pools, lambda pool, _: self._pool_is_kept(pool))
         if isinstance(cluster, Inventory):
             # Whether a job in there is kept cannot be seen from outside, so such a cluster stays until it expires.
-            removals.append(start("the clusters", lambda: cluster, lambda owned, _: ownership.KEEP in owned.tags))
-        finish(removals)
+            start("the clusters", lambda: cluster, lambda owned, _: ownership.KEEP in owned.tags)
+        finish(self._removals)
 
     def _goes(self, owned: Owned, kept: Callable[[Owned], bool]) -> bool:
         name = label(owned)
@@ -60,20 +70,19 @@ class Sweep:
             return True
         expires = ownership.epoch(owned.tags, ownership.EXPIRES)
         if expires is not None and expires < time.time():
-            self.doomed[name] = f"expired at {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(expires))}"
+            self.doomed[name] = f"it expired at {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(expires))}"
         elif self._ended(owned.tags) and not kept(owned):
             self.doomed[name] = f"attempt {owned.tags[ownership.ATTEMPT]} of run {owned.tags[ownership.RUN]} is over"
         else:
-            self.spared.add(name)
+            self.spared[name] = owned
             return False
-        self.spared.discard(name)
+        self.spared.pop(name, None)
         return True
 
     def _pool_is_kept(self, pool: Owned) -> bool:
         if ownership.KEEP not in pool.tags:
             return False
-        assert self._jobs is not None
-        jobs = self._jobs.first_listing(KEEP_LOOKUP)
+        jobs = self._removals[0].first_listing(KEEP_LOOKUP)
         return jobs is None or lane_of(pool) in kept_lanes(jobs)
 
 
@@ -87,10 +96,49 @@ def sweep_expired(provider: Provider, repo: str) -> None:
         except MusterError as error:
             if sweep.doomed:
                 console.warning(f"while sweeping what earlier runs left behind: {error}")
-        else:
-            for name, why in sweep.doomed.items():
-                console.warning(f"deleting {name}, which an earlier run left behind: it {why}")
+        for name, why in sweep.deleted.items():
+            console.warning(f"deleting {name}, which an earlier run left behind: {why}")
 
     thread = threading.Thread(target=work, name="sweep", daemon=True)
     thread.start()
     thread.join(_IN_PASSING)
+
+
+def sweep_all(clusters: Sequence[ClusterConfig], repo: str, *, dry_run: bool, wait: bool) -> bool:
+    """`muster sweep`: all clusters at once, so that none waits for another. Returns whether all went well."""
+    runs = GitHubRuns()
+    verb = "would delete" if dry_run else "deleted" if wait else "deleting"
+    unfinished: list[ClusterConfig] = []
+    lines: list[str] = []
+
+    def visit(cluster: ClusterConfig, *, look_inside: bool) -> None:
+        unfinished.append(cluster)
+        sweep = None
+        try:
+            sweep = Sweep(open_provider(cluster), repo, ended=runs.ended, dry_run=dry_run)
+            sweep.run(wait=wait)
+            unfinished.remove(cluster)
+        except MusterError as error:
+            console.error(f"cluster {cluster.name}: {error}")
+        if sweep is None:
+            return
+        for name, why in (sweep.doomed if dry_run else sweep.deleted).items():
+            if (line := f"{cluster.name}: {verb} {name}: {why}") not in lines:
+                lines.append(line)
+                console.data(line)
+        # A run's cluster that is still alive can hold a pool that has expired.
+        for owned in sweep.spared.values() if look_inside else ():
+            if owned.kind == "cluster":
+                visit(replace(cluster, options={**cluster.options, "name": owned.name}), look_inside=False)
+
+    threads = [
+        threading.Thread(target=visit, args=(cluster,), kwargs={"look_inside": is_per_run(cluster)}, daemon=True)
+        for cluster in clusters
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if not (lines or unfinished):
+        console.info("nothing to sweep")
+    return not unfinished

@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from muster.config.model import ClusterConfig
+from muster.config.model import ClusterConfig, NodeType
+from muster.pipeline.keys import PREPARE_KEYS
 from muster.providers.cloud import azure, keys
+from muster.providers.cloud.validation import reject
 from muster.providers.info import ProviderInfo
+from muster.providers.per_run import is_per_run
 
 if TYPE_CHECKING:
     from muster.providers.protocol import Provider
 
 
 def _open(cluster: ClusterConfig) -> Provider:
-    from muster.providers.aks.provider import open_aks
+    from muster.providers.aks.provider import AksProvider
 
-    return open_aks(cluster)
+    return AksProvider(cluster)
+
+
+def _validate(cluster: ClusterConfig, node_type: NodeType) -> None:
+    reject(cluster, node_type, _cluster_mistakes(cluster), _node_type_mistakes(node_type))
+
+
+def _cluster_mistakes(cluster: ClusterConfig) -> Iterator[str]:
+    options = cluster.options
+    if "client" in options and "tenant" not in options and "AZURE_TENANT_ID" not in options.get("credentials", {}):
+        yield "`client` needs `tenant` as well"
+
+
+def _node_type_mistakes(node_type: NodeType) -> Iterator[str]:
+    for zone in node_type.options.get("zones", ()):
+        if not zone.isdigit():
+            yield f"Azure's `zones` are numbers, such as 1, and not {zone}"
 
 
 INFO = ProviderInfo(
@@ -24,11 +44,14 @@ INFO = ProviderInfo(
     login=azure.login,
     cluster_keys={
         "name": keys.NAME,
+        **PREPARE_KEYS,
         **azure.CLUSTER_KEYS,
         "ephemeral": keys.ephemeral({"location": keys.text("The region, as in eastus.")}, "location"),
     },
     required_keys=azure.REQUIRED_KEYS,
     node_type_keys={**keys.NODE_TYPE_KEYS, **keys.DEVICE_PLUGIN},
     makes_pools=True,
+    validate=_validate,
+    head_start=is_per_run,
     extra="azure",
 )

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from muster.backends.kubernetes.keys import NODE_TYPE_KEYS as BACKEND_KEYS
+
 Schema = dict[str, Any]
+
+# In printed policies. `muster doctor` puts in the repository's name where it can tell it.
+REPOSITORY = "OWNER/REPO"
 
 
 def text(description: str, **more: Any) -> Schema:
@@ -42,6 +47,9 @@ def ephemeral(keys: Mapping[str, Any], *required: str) -> Schema:
     shared = {
         "version": text("The Kubernetes version. By default the cloud's own default."),
         "system-nodes": section("Untainted nodes for DNS, operators and jobs without a pool.", system_nodes),
+        "lifetime": text(
+            "After this long the sweeper deletes it even if the run is going on; 12h by default.", format="time-span"
+        ),
         "request": overlay("Merged over the request that creates the cluster, in the cloud API's own spelling."),
     }
     return section(
@@ -52,8 +60,9 @@ def ephemeral(keys: Mapping[str, Any], *required: str) -> Schema:
 NAME = text("The cluster's name in the cloud. Needed unless it is `ephemeral`.")
 
 NODE_TYPE_KEYS = {
+    **BACKEND_KEYS,
     "disk": {"type": "integer", "minimum": 20, "description": "Each node's disk in GiB; 200 with GPUs, else 100."},
-    "zones": texts("Zones to try in turn. A pool's nodes are always in one zone."),
+    "zones": texts("Zones to try in turn, each for the whole pool."),
     "request": overlay("Merged over the request that creates the pool, in the cloud API's own spelling."),
 }
 

@@ -2,20 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from muster.config.model import ClusterConfig
+from muster.config.model import ClusterConfig, NodeType
+from muster.pipeline.keys import PREPARE_KEYS
 from muster.providers.cloud import keys, logins
+from muster.providers.cloud.validation import reject
 from muster.providers.info import ProviderInfo
+from muster.providers.per_run import is_per_run
 
 if TYPE_CHECKING:
     from muster.providers.protocol import Provider
 
 
 def _open(cluster: ClusterConfig) -> Provider:
-    from muster.providers.eks.provider import open_eks
+    from muster.providers.eks.provider import EksProvider
 
-    return open_eks(cluster)
+    return EksProvider(cluster)
+
+
+def _validate(cluster: ClusterConfig, node_type: NodeType) -> None:
+    reject(cluster, node_type, _cluster_mistakes(cluster), _node_type_mistakes(node_type))
+
+
+def _cluster_mistakes(cluster: ClusterConfig) -> Iterator[str]:
+    if not cluster.options.get("role", "arn:").startswith("arn:"):
+        yield "`role` must be an ARN, as in arn:aws:iam::111122223333:role/ci"
+    if is_per_run(cluster) and len(cluster.options["ephemeral"]["subnets"]) < 2:
+        yield "EKS needs `subnets` in at least two zones"
+
+
+def _node_type_mistakes(node_type: NodeType) -> Iterator[str]:
+    template = node_type.options.get("launch-template")
+    if template is not None and ("name" in template) == ("id" in template):
+        yield "`launch-template` needs either `name` or `id`"
+    if template is not None and "disk" in node_type.options:
+        yield "EKS takes no `disk` beside a `launch-template`; set the size in the template"
+    if template is None and node_type.options.get("ami-type") == "CUSTOM":
+        yield "`ami-type: CUSTOM` needs a `launch-template` that names the image"
 
 
 INFO = ProviderInfo(
@@ -24,6 +49,7 @@ INFO = ProviderInfo(
     login=lambda cluster: logins.login(cluster, "role"),
     cluster_keys={
         "name": keys.NAME,
+        **PREPARE_KEYS,
         "region": keys.text("The cluster's region, as in us-east-2."),
         "role": keys.text("The ARN of the IAM role that workflows assume, through OIDC or with `credentials`."),
         "credentials": keys.credentials(
@@ -61,5 +87,7 @@ INFO = ProviderInfo(
         ),
     },
     makes_pools=True,
+    validate=_validate,
+    head_start=is_per_run,
     extra="aws",
 )

@@ -2,20 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from muster.config.model import ClusterConfig
+from muster.config.model import ClusterConfig, NodeType
+from muster.pipeline.keys import PREPARE_KEYS
 from muster.providers.cloud import keys, logins
+from muster.providers.cloud.validation import reject
+from muster.providers.gke.machines import accelerator
 from muster.providers.info import ProviderInfo
+from muster.providers.per_run import is_per_run
 
 if TYPE_CHECKING:
     from muster.providers.protocol import Provider
 
 
 def _open(cluster: ClusterConfig) -> Provider:
-    from muster.providers.gke.provider import open_gke
+    from muster.providers.gke.provider import GkeProvider
 
-    return open_gke(cluster)
+    return GkeProvider(cluster)
+
+
+def _validate(cluster: ClusterConfig, node_type: NodeType) -> None:
+    reject(cluster, node_type, _cluster_mistakes(cluster), _node_type_mistakes(node_type))
+
+
+def _cluster_mistakes(cluster: ClusterConfig) -> Iterator[str]:
+    if "service-account" in cluster.options and "workload-identity-provider" not in cluster.options:
+        yield "`service-account` needs `workload-identity-provider` as well"
+
+
+def _node_type_mistakes(node_type: NodeType) -> Iterator[str]:
+    if "accelerator" in node_type.options and not node_type.gpus:
+        yield "`accelerator` needs `gpus`, the number to attach to each node"
+    if not node_type.gpus or "accelerators" in node_type.options.get("request", {}).get("config", {}):
+        return
+    for machine in node_type.machines:
+        attached = accelerator(machine, node_type)
+        if attached is None:
+            yield f"say which GPU {machine} gets, as in `accelerator: nvidia-tesla-t4`"
+        elif attached[1] < node_type.gpus:
+            yield f"`gpus` is {node_type.gpus}, and {machine} has {attached[1]}"
 
 
 INFO = ProviderInfo(
@@ -24,6 +51,7 @@ INFO = ProviderInfo(
     login=lambda cluster: logins.login(cluster, "workload-identity-provider"),
     cluster_keys={
         "name": keys.NAME,
+        **PREPARE_KEYS,
         "project": keys.text("The project's id."),
         "location": keys.text("The cluster's zone or region."),
         "workload-identity-provider": keys.text(
@@ -46,5 +74,7 @@ INFO = ProviderInfo(
         "node-service-account": keys.text("The nodes' service account. By default that of a pool that is there."),
     },
     makes_pools=True,
+    validate=_validate,
+    head_start=is_per_run,
     extra="gcp",
 )

@@ -1,0 +1,66 @@
+"""What each cloud's API client has in common."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from muster.agent.reasons import Reason
+from muster.config.model import ClusterConfig
+from muster.errors import InfrastructureError
+from muster.kube.endpoint import Credentials, Source
+from muster.providers.per_run import is_per_run
+from muster.providers.protocol import ClusterGone
+
+SETUP_ADVICE = "`muster doctor --setup` prints the rights that are needed."
+
+
+def lacking(who: str, rights: list[str]) -> InfrastructureError:
+    return InfrastructureError(Reason.PERMISSION, f"{who} lacks {', '.join(rights)}\n{SETUP_ADVICE}")
+
+
+class CloudApi(ABC):
+    """One cluster in its cloud. It is also where a Kubernetes client gets its login, and asks nothing before then."""
+
+    def __init__(self, cluster: ClusterConfig, name: str | None = None) -> None:
+        self.cluster = cluster
+        self.options: Mapping[str, Any] = cluster.options
+        self._name = name or cluster.options.get("name")
+        # Cleanup works from several threads, and no SDK promises that making a client is safe in them.
+        self._lock = threading.RLock()
+        self._source: Source | None = None
+
+    @property
+    def name(self) -> str:
+        if not self._name:
+            raise ClusterGone(f"cluster {self.cluster.name} exists only during a run")
+        return self._name
+
+    def log_in(self) -> Credentials:
+        return self._located().log_in()
+
+    def kubeconfig_entries(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        return self._located().kubeconfig_entries()
+
+    def missing(self, where: str) -> InfrastructureError:
+        """For a cluster that is not there, or cannot be entered any more."""
+        if is_per_run(self.cluster):
+            return ClusterGone(f"cluster {self.name} does not exist in {where}")
+        return InfrastructureError(
+            Reason.PROVIDER,
+            f"there is no cluster {self.name} in {where}. Check the keys of cluster {self.cluster.name}.",
+        )
+
+    def _located(self) -> Source:
+        if self._source is None:
+            self._source = self._locate()
+        return self._source
+
+    @abstractmethod
+    def _locate(self) -> Source: ...
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Logs in, and says as whom."""

@@ -1,0 +1,101 @@
+"""NVIDIA's device plugin, without which a node with a driver still offers no GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from muster import console
+from muster.config.model import NodeType
+from muster.errors import InfrastructureError
+from muster.kube.client import ApiError, Client
+from muster.kube.resources import Object, Resource
+from muster.providers.protocol import Request
+
+NVIDIA = "nvidia.com/gpu"
+IMAGE = "nvcr.io/nvidia/k8s-device-plugin:v0.17.3"
+_DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets")
+_SOCKETS = "/var/lib/kubelet/device-plugins"
+
+
+def is_wanted(node_type: NodeType) -> bool:
+    allowed: bool = node_type.options.get("device-plugin", {}).get("install", True)
+    return allowed and bool(node_type.machines) and node_type.gpus > 0 and node_type.gpu_resource == NVIDIA
+
+
+def namespace(node_type: NodeType, default: str) -> str:
+    return str(node_type.options.get("device-plugin", {}).get("namespace", default))
+
+
+def check(client: Client, node_type: NodeType) -> None:
+    """A dry run, before nodes are paid for. Where host paths are forbidden, only the pods would be refused."""
+    client = client.in_namespace(namespace(node_type, client.namespace))
+    daemon_set = _daemon_set("muster-check", node_type, {"muster-pool": "none"}, {})
+    pod = {"apiVersion": "v1", "kind": "Pod", **daemon_set["spec"]["template"], "metadata": {"name": "muster-check"}}
+    with _explained():
+        client.create(daemon_set, dry_run=True)
+        client.create(pod, dry_run=True)
+
+
+def ensure(client: Client, request: Request, nodes: Sequence[Object]) -> None:
+    """It is owned by the pool's nodes, so the cluster removes it with them, whichever layer of cleanup gets there."""
+    node_type, name = request.shape.node_type, f"{request.name}-gpu"
+    client = client.in_namespace(namespace(node_type, client.namespace))
+    owners = [
+        {"apiVersion": "v1", "kind": "Node", "name": node["metadata"]["name"], "uid": node["metadata"]["uid"]}
+        for node in nodes
+    ]
+    with _explained():
+        if client.get(_DAEMON_SETS, name) or _has_another(client, nodes[0]):
+            return
+        metadata = {"labels": dict(request.tags), "ownerReferences": owners}
+        client.ensure(_daemon_set(name, node_type, request.placement.selector, metadata))
+    console.info(f"running NVIDIA's device plugin on pool {request.name}")
+
+
+def _has_another(client: Client, node: Object) -> bool:
+    """Two plugins would fight over one socket. Without the right to look, there is taken to be none."""
+    try:
+        pods = client.request("GET", "/api/v1/pods", {"fieldSelector": f"spec.nodeName={node['metadata']['name']}"})
+    except ApiError:
+        return False
+    names = (pod["metadata"]["name"] for pod in pods.get("items") or ())
+    return any("device-plugin" in name and ("nvidia" in name or "gpu" in name) for name in names)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        raise InfrastructureError(
+            error.reason,
+            f"a pool's GPUs need NVIDIA's device plugin, which muster may not run: {error}\n"
+            "Allow it (`muster doctor --setup`), or set the node type's `device-plugin` to another `namespace`, "
+            "or to `install: false` if the cluster has one that tolerates the taint muster-pool.",
+        ) from error
+
+
+def _daemon_set(name: str, node_type: NodeType, selector: Mapping[str, str], metadata: Object) -> Object:
+    labels = {"muster-device-plugin": name}
+    container = {
+        "name": "plugin",
+        "image": node_type.options.get("device-plugin", {}).get("image", IMAGE),
+        "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "500m", "memory": "256Mi"}},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [{"name": "sockets", "mountPath": _SOCKETS}],
+    }
+    pod = {
+        "nodeSelector": dict(selector),
+        "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}],
+        "automountServiceAccountToken": False,
+        "terminationGracePeriodSeconds": 1,
+        "containers": [container],
+        "volumes": [{"name": "sockets", "hostPath": {"path": _SOCKETS}}],
+    }
+    return {
+        "apiVersion": _DAEMON_SETS.api_version,
+        "kind": _DAEMON_SETS.kind,
+        "metadata": {"name": name, **metadata},
+        "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+    }

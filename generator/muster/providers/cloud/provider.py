@@ -1,0 +1,118 @@
+"""The Provider that the three clouds share. Jobs run on it as on any Kubernetes cluster."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from muster.backends.protocol import Launch
+from muster.config.durations import parse_duration
+from muster.config.model import NodeType
+from muster.errors import MusterError
+from muster.kube.client import Client
+from muster.kube.endpoint import Endpoint
+from muster.kube.resources import Object
+from muster.ownership import Owner, Tags
+from muster.providers.cloud import roles
+from muster.providers.cloud.api import CloudApi
+from muster.providers.cloud.clusters import ClusterMaker
+from muster.providers.cloud.nodes import NodeWatcher
+from muster.providers.cloud.pools import CloudPools
+from muster.providers.kubernetes import rights
+from muster.providers.kubernetes.access import KubernetesAccess, render
+from muster.providers.per_run import is_per_run
+from muster.providers.protocol import Check, Owned, Pending
+
+
+class LastingCluster:
+    def __init__(self, access: KubernetesAccess) -> None:
+        self._access = access
+
+    def ensure(self, owner: Owner) -> Pending | None:
+        self._access.ensure_namespace()
+        return None
+
+    def connect(self) -> KubernetesAccess:
+        return self._access
+
+
+class PerRunCluster(LastingCluster):
+    def __init__(self, access: KubernetesAccess, maker: ClusterMaker) -> None:
+        super().__init__(access)
+        self._maker = maker
+
+    def ensure(self, owner: Owner) -> Pending | None:
+        # Whichever lane comes first makes it for all of them.
+        lifetime = max(owner.lifetime, int(parse_duration(self._maker.settings.get("lifetime", "12h"))))
+        tags = replace(owner, lane="cluster", lifetime=lifetime).tags(time.time())
+        return self._maker.advance(tags) or super().ensure(owner)
+
+    def find(self, tags: Tags) -> list[Owned]:
+        return self._maker.find(tags)
+
+    def begin_delete(self, owned: Owned) -> None:
+        self._maker.begin_delete(owned)
+
+
+class CloudProvider(ABC):
+    def __init__(
+        self, api: CloudApi, pools: Callable[[NodeWatcher], CloudPools], maker: Callable[[], ClusterMaker]
+    ) -> None:
+        self._cloud, self._config = api, api.cluster
+        self._access = KubernetesAccess(Client(Endpoint(api), api.cluster.namespace or "default"), api.cluster)
+        self.pools = pools(NodeWatcher(self._access.client))
+        self.cluster = PerRunCluster(self._access, maker()) if is_per_run(api.cluster) else LastingCluster(self._access)
+
+    def render(self, launch: Launch) -> list[Object]:
+        return render(launch)
+
+    def checks(self, node_types: Sequence[NodeType]) -> list[Check]:
+        login = _check("login", self._cloud.identity)
+        if not login.passed:
+            return [login]
+        if isinstance(cluster := self.cluster, PerRunCluster):
+            listing = _check("cluster", lambda: f"each run makes its own, beside the {len(cluster.find({}))} there")
+            return [login, listing, _check("rights in the cloud", lambda: self._rights(node_types))]
+        found = [login, _check("cluster", lambda: self._summary(node_types))]
+        if not found[-1].passed:
+            return found
+        found.append(_check("rights in the cloud", lambda: self._rights(node_types)))
+        found += rights.checks(self._access, node_types)
+        if all(each.passed for each in found):
+            found += roles.plugin_checks(self._access.client, self._with_plugin(node_types))
+        return found
+
+    def setup_guide(self, node_types: Sequence[NodeType]) -> dict[str, str]:
+        guide = self._cloud_guide(node_types)
+        if not is_per_run(self._config):
+            namespace = self._access.client.namespace
+            text = roles.manifests(namespace, node_types, self._with_plugin(node_types), self._subject())
+            guide["Kubernetes roles (kubectl apply -f)"] = text
+        return guide
+
+    def _with_plugin(self, node_types: Sequence[NodeType]) -> list[NodeType]:
+        return [each for each in node_types if self.pools.may_run_plugin(each)]
+
+    @abstractmethod
+    def _summary(self, node_types: Sequence[NodeType]) -> str:
+        """A line on the cluster. Raises if it is missing, or cannot take these pools."""
+
+    @abstractmethod
+    def _rights(self, node_types: Sequence[NodeType]) -> str:
+        """Asks the cloud what this login may do. Raises if something is missing."""
+
+    @abstractmethod
+    def _cloud_guide(self, node_types: Sequence[NodeType]) -> dict[str, str]: ...
+
+    @abstractmethod
+    def _subject(self) -> tuple[str, str]:
+        """The kind and name under which the cluster knows the login."""
+
+
+def _check(subject: str, probe: Callable[[], str]) -> Check:
+    try:
+        return Check(subject, True, probe())
+    except MusterError as error:
+        return Check(subject, False, str(error))

@@ -19,7 +19,7 @@ from muster.providers.protocol import Owned
 # Controllers come first, or they would replace their pods.
 _SEARCHED = {each.kind: each for each in (JOBS, DAEMON_SETS, SERVICES, PODS)}
 # How long after its grace period a pod's node may take to confirm that the pod is gone.
-_OVERDUE_SECONDS = 20
+_OVERDUE_SECONDS = 10
 
 
 def owned_by(job: Object, document: Mapping[str, Any]) -> Object:

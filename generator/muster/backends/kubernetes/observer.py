@@ -15,28 +15,23 @@ from muster.backends.kubernetes import trouble
 from muster.backends.kubernetes.crew import Crew
 from muster.backends.kubernetes.diagnostics import log_tail
 from muster.backends.kubernetes.link import Link
+from muster.backends.kubernetes.liveness import Liveness
 from muster.backends.kubernetes.node_setup import NodeSetup
 from muster.backends.kubernetes.render import CONTAINER
 from muster.backends.kubernetes.roster import NODE_LABEL, Member, Roster, node_of
 from muster.backends.protocol import Launch, Payload
 from muster.errors import MusterError
 from muster.kube.client import ApiError, Client
-from muster.kube.inventory import on_silent_node
 from muster.kube.resources import EVENTS, JOBS, PODS, Object, Resource, condition, holds
 from muster.kube.watch import Changed, Current, Interrupted, Update, watch
 from muster.ownership import JOB
 
 _TICK_SECONDS = 0.5
-# A node that the cluster has given up on is lost only if muster cannot hear it either. After an outage of the
-# control plane, healthy nodes can be marked for a moment.
-_MARKED_AND_SILENT_SECONDS = 5
-# For a node that the cluster never marks, as when its pod was not ready before.
-_UNREACHABLE_SECONDS = 120
 _OUTAGE_WORTH_TELLING_SECONDS = 5
 
 
 class Observer:
-    """Three watches, however many pods there are. All its state belongs to the thread that calls `run`."""
+    """Four watches at most, however many pods there are. All its state belongs to the thread that calls `run`."""
 
     def __init__(self, crew: Crew, client: Client, launch: Launch, payload: Payload) -> None:
         self._crew, self._client, self._launch, self._payload = crew, client, launch, payload
@@ -44,13 +39,13 @@ class Observer:
         self._updates: queue.SimpleQueue[tuple[Resource, Update]] = queue.SimpleQueue()
         self._diagnosis = trouble.StartDiagnosis(launch.placement)
         self._roster = Roster(launch)
+        self._liveness = Liveness(crew, client, launch.placement.selector)
         self._node_setup = NodeSetup(crew, client, launch, payload)
         self._job: Object = {}
         # All by the pod's name.
         self._pods: dict[str, Object] = {}
         self._deleted: set[str] = set()
         self._links: dict[str, Link] = {}
-        self._marked_since: dict[str, float] = {}
         self._lost: dict[str, Fault] = {}
         # Since when the pods' watch has been current, or else interrupted.
         self._current_since: float | None = None
@@ -148,19 +143,8 @@ class Observer:
                 "were fetched",
                 excerpt=log_tail(self._client, name, container),
             )
-        return self._silence(name, pod)
-
-    def _silence(self, name: str, pod: Object) -> Fault | None:
         assert self._current_since is not None
-        now, link, host = time.monotonic(), self._links.get(name), pod["spec"].get("nodeName")
-        silent = now - max(self._current_since, link.last_heard if link else 0)
-        if not on_silent_node(pod):
-            self._marked_since.pop(name, None)
-        elif min(silent, now - self._marked_since.setdefault(name, now)) > _MARKED_AND_SILENT_SECONDS:
-            return Fault(Reason.NODE_LOST, f"the node {host} stopped answering, and pod {name} with it")
-        if link and link.failure and silent > _UNREACHABLE_SECONDS:
-            return Fault(Reason.NODE_LOST, f"pod {name} on the node {host} cannot be reached: {link.failure}")
-        return None
+        return self._liveness.loss(pod, self._links.get(name), self._current_since)
 
     def _job_end(self) -> Fault | None:
         """Asked afresh: the Job's watch may lag behind that of its pods."""

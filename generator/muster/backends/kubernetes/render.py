@@ -54,6 +54,11 @@ def _template(launch: Launch) -> Object:
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
+        # Without the right to read nodes, this is how muster learns of one that died before its pod was ready.
+        "tolerations": [
+            {"key": f"node.kubernetes.io/{taint}", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
+            for taint in ("not-ready", "unreachable")
+        ],
         "containers": [container],
     }
     pods.pin(spec, placement)

@@ -1,0 +1,84 @@
+"""The `pod` overlay, and the statuses that the lab cannot bring about."""
+
+import time
+
+import pytest
+
+from muster.agent.events import Fault, Waiting
+from muster.backends.kubernetes.pods import overlaid
+from muster.backends.kubernetes.trouble import StartDiagnosis, disruption
+from muster.backends.protocol import Placement
+
+
+def test_the_overlay_merges_by_name_and_removes_with_null():
+    job = {"name": "job", "env": [{"name": "A", "value": "1"}], "volumeMounts": [{"name": "v", "mountPath": "/a"}]}
+    template = {"spec": {"affinity": {"x": 1}, "tolerations": [{"key": "a"}], "containers": [job]}}
+    changes = {"env": [{"name": "A", "value": "2"}], "volumeMounts": [{"name": "v", "mountPath": "/b"}]}
+    overlay = {
+        "metadata": {"labels": {"queue": "ci"}},
+        "spec": {"affinity": None, "containers": [changes, {"name": "side"}]},
+        "tolerations": [{"key": "b"}],
+    }
+
+    merged = overlaid(template, overlay)
+
+    mounts = job["volumeMounts"] + changes["volumeMounts"]
+    containers = [{"name": "job", "env": changes["env"], "volumeMounts": mounts}, {"name": "side"}]
+    assert merged["metadata"] == overlay["metadata"]
+    assert merged["spec"] == {"tolerations": [{"key": "a"}, {"key": "b"}], "containers": containers}
+
+
+def pod(**status):
+    return {"metadata": {"name": "p", "uid": "u"}, "spec": {}, "status": status}
+
+
+NO_GPUS = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu. preemption: 0/2 nodes are available: 2 "
+NEVER, BUSY = (
+    NO_GPUS + "Preemption is not helpful for scheduling.",
+    NO_GPUS + "No preemption victims found for incoming pod.",
+)
+
+
+@pytest.mark.parametrize(
+    ("message", "arriving", "event", "expected"),
+    [
+        (NEVER, False, "NotTriggerScaleUp", Fault),
+        (NEVER, False, "TriggeredScaleUp", Waiting),
+        (NEVER, False, "Nominated", Waiting),
+        (NEVER, True, "", Waiting),
+        (BUSY, False, "", Waiting),
+    ],
+)
+def test_an_unschedulable_pod_fails_early_only_where_waiting_cannot_help(
+    monkeypatch, message, arriving, event, expected
+):
+    diagnosis = StartDiagnosis(Placement(arriving=arriving))
+    pending = pod(conditions=[{"type": "PodScheduled", "status": "False", "message": message}])
+    diagnosis.note({"reason": event, "type": "Normal", "involvedObject": {"uid": "u"}})
+    assert isinstance(diagnosis.of_pod(pending), Waiting)
+
+    later = time.monotonic() + 25
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+
+    report = diagnosis.of_pod(pending)
+    assert (type(report), report.reason) == (expected, "unschedulable")
+    assert report.message == "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
+
+
+def target(reason, status="True"):
+    return {"conditions": [{"type": "DisruptionTarget", "status": status, "reason": reason}]}
+
+
+@pytest.mark.parametrize(
+    ("status", "reason"),
+    [
+        ({"reason": "Evicted", "message": "The node was low on resource: ephemeral-storage."}, "evicted"),
+        ({"reason": "Terminated", "message": "Pod was terminated in response to imminent node shutdown."}, "node-lost"),
+        (target("PreemptionByScheduler"), "evicted"),
+        (target("DeletionByTaintManager"), "node-lost"),
+        (target("EvictionByEvictionAPI", "False"), None),
+    ],
+)
+def test_disruptions_are_named_for_what_they_are(status, reason):
+    fault = disruption(pod(**status))
+    assert (fault and fault.reason) == reason

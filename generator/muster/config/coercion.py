@@ -43,6 +43,8 @@ def _scalar(text: Text, by_type: dict[str, Schema]) -> Any:
         return float(text)
     if "array" in by_type and "string" not in by_type:
         return [coerce(text, _schema(by_type["array"].get("items")))]
+    if by_type.get("string", {}).keys() & {"minLength", "pattern", "enum"} and "\n" not in text[:-1]:
+        return text.removesuffix("\n")  # a name or a path, written after `>` or `|`
     return str(text)
 
 

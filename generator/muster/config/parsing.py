@@ -18,6 +18,7 @@ MAX_DEPTH = 50
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _QUOTED = r"""\"(?:[^"\\]|\\.)*\"|'[^']*'"""
+_NO_BREAK_SPACE = "has a no-break space, as text pasted from a web page does; replace it with a space"
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep; does an alias refer to itself?"
 
 
@@ -61,7 +62,7 @@ class _Reader:
             raise BadInput(Problem(_TOO_DEEP, Place(self._file, line)))
         tag = str(node.tag)
         if not tag.startswith(_STANDARD_TAG):
-            self._problems.append(Problem(f"YAML reads {tag} as a tag; put the value in quotes", place))
+            raise BadInput(Problem(f"YAML reads {tag} as a tag; put the value in quotes", place))
         if isinstance(node, MappingNode):
             return self._mapping(node, place, depth)
         if isinstance(node, SequenceNode):
@@ -81,6 +82,12 @@ class _Reader:
             if not isinstance(key_node, ScalarNode):
                 message = "a key must be text; put a value that starts with { or [ in quotes"
                 self._problems.append(Problem(message, Place(self._file, line, place.key)))
+            elif key_node.value.startswith("\xa0"):
+                raise BadInput(Problem(_NO_BREAK_SPACE, Place(self._file, line)))
+            elif re.search("[\0-\x1f\ud800-\udfff]", key_node.value):
+                raise BadInput(
+                    Problem("a key cannot hold a line break or a control character", Place(self._file, line))
+                )
             elif str(key_node.tag) == f"{_STANDARD_TAG}merge":
                 self._merge(result, self.read(value_node, line, place.key, depth + 1))
             else:
@@ -112,7 +119,7 @@ def _syntax_problem(error: Any, text: str, file: str) -> Problem:
     if "\t" in line[: column + 1]:
         message = "has a tab; YAML is indented and spaced with spaces only"
     elif "\xa0" in line[: column + 1]:
-        message = "has a no-break space, as text pasted from a web page does; replace it with a space"
+        message = _NO_BREAK_SPACE
     elif "${{" in bare and ("flow" in (error.context or "") or re.search(r"[\[{].*\$\{\{", bare)):
         message = 'inside { } or [ ], a value with a placeholder needs quotes, as in {name: "${{ matrix.name }}"}'
     elif "alias" in f"{error.context} {error.problem}":

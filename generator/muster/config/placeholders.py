@@ -14,6 +14,12 @@ from muster.ownership import slug
 
 PLACEHOLDER = re.compile(r"\$\{\{\s*((?:matrix|muster)\.[^{}]*)\}\}")
 _FORM = re.compile(r"([\w-]+(?:\.[\w-]+)+)\s*(\|\s*slug\s*)?")
+_HARMLESS = re.compile(r"[\w@%+=:,./-]*", re.ASCII)
+
+
+def is_risky(expression: str, value: str) -> bool:
+    """Whether this is an input, which whoever starts the run chooses, and a shell or a parser could act on it."""
+    return expression.startswith("muster.inputs.") and not _HARMLESS.fullmatch(value)
 
 
 def has_placeholder(text: str) -> bool:
@@ -30,11 +36,16 @@ def holds_placeholder(value: Any) -> bool:
 
 @dataclass
 class Placeholders:
-    """One cell's values. A matrix key that only `siblings`, the suite's other cells, have is unset in this one."""
+    """One cell's values. A matrix key that only `siblings`, the suite's other cells, have is unset in this one.
+
+    `guarded` is for text that may be code in a language that muster does not know: a risky input is refused there,
+    unless it is a value on its own.
+    """
 
     matrix: Mapping[str, Any]
     muster: Mapping[str, Any]
     siblings: Sequence[Mapping[str, Any]] = ()
+    guarded: bool = False
     used: set[str] = field(default_factory=set)
 
     def fill_map(self, node: Map, problems: list[Problem]) -> Map:
@@ -84,6 +95,9 @@ class Placeholders:
                 raise BadInput(Problem(f"{match[0]} is an object; name one of its keys, as in {example}", place))
             if isinstance(value, list):
                 raise BadInput(Problem(f"{match[0]} is a list, so it must be the key's whole value", place))
+            if self.guarded and is_risky(match[1], value or ""):
+                message = f"{match[0]} could be read as code here, so it may hold only letters, digits and @%+=:,./_-"
+                raise BadInput(Problem(f"{message}; pass other text through an environment variable", place))
             return insert(match, value or "") if insert else value or ""
 
         return PLACEHOLDER.sub(replacement, text)

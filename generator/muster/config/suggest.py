@@ -10,7 +10,7 @@ _MOST_LISTED = 12
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
     by_spelling = {_spelling(each): each for each in known}
-    close = difflib.get_close_matches(_spelling(name[:200]), by_spelling, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(_spelling(name[:200]), by_spelling, n=1, cutoff=0.65)
     return by_spelling[close[0]] if close else None
 
 

@@ -13,11 +13,11 @@ from muster.config.source import Map, Node, Text, items, without_anchors
 from muster.config.text import read_text
 from muster.config.validation import conform
 from muster.errors import BadInput, Problem
+from muster.jobfiles.filling import fill_job
 from muster.jobfiles.foreign import is_foreign, read_foreign
 from muster.jobfiles.model import Job
 from muster.jobfiles.native import contradictions, read_native
 from muster.jobfiles.settings import read_nodes, read_settings
-from muster.jobfiles.shell_inputs import fill_job
 from muster.jobfiles.source import Source
 
 _MERGED_KEYS = ("env", "secrets", "checkout", "coverage", "expect", "pod")
@@ -61,7 +61,7 @@ class JobReader:
         root = self._config.root
         if parsed.source is not None or not file:
             return read_native(root, file, keys, source)
-        expand = partial(placeholders.expand, file=file, text=parsed.text)
+        expand = partial(replace(placeholders, guarded=True).expand, file=file, text=parsed.text)
         settings, nodes = read_settings(keys, source), read_nodes(keys, source)
         return read_foreign(
             Source(root, file, parsed.text, keys, settings, nodes, expand, self._config.kinds, provider)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from muster.agent.spec import Role
 from muster.config.job_schema import COMMAND_KEYS, JOB_KEYS
 from muster.config.paths import find_files, matching
-from muster.config.source import Map, locate, section
+from muster.config.source import Map, Node, Text, locate, section
 from muster.config.suggest import nearest
 from muster.errors import BadInput, Problem
 from muster.jobfiles import foreign_keys
@@ -20,11 +21,30 @@ from muster.jobfiles.settings import read_nodes, read_settings
 
 ELASTIC_RESTARTS = 3
 
+_GITHUBS_OWN = re.compile(r"\$\{\{\s*(secrets|github|env|vars|inputs)\.[^{}]*\}\}")
+
 
 def read_native(root: Path, file: str | None, keys: Mapping[str, Any], source: Map) -> Job:
     nodes = read_nodes(keys, source) or Nodes()
     lists = _test_lists(root, keys, source)
-    return Job(file, _workload(root, keys, source, nodes, lists), nodes, read_settings(keys, source), code=lists)
+    return Job(
+        file,
+        _workload(root, keys, source, nodes, lists),
+        nodes,
+        read_settings(keys, source),
+        tuple(_notes(source)),
+        lists,
+    )
+
+
+def _notes(node: Node) -> Iterator[str]:
+    """What would work in a workflow, and is only text here."""
+    if not isinstance(node, Text):
+        for each in node.values() if isinstance(node, Map) else node:
+            yield from _notes(each)
+    elif found := _GITHUBS_OWN.search(node):
+        advice = "list the name under `secrets`" if found[1] == "secrets" else "muster replaces `matrix.` and `muster.`"
+        yield f"{node.place}: {found[0]} stays as it is; {advice}"
 
 
 def contradictions(source: Map, own: Map, *, has_file: bool) -> Iterator[Problem]:

@@ -40,7 +40,7 @@ class CellBuilder:
         }
         images = values["images"] = CellImages(self._config, Placeholders(slot.matrix, values, siblings))
         name = str(slot.value(NODE_TYPE))
-        node_type, cluster = self._hardware(name, Placeholders(slot.matrix, values, siblings))
+        node_type, cluster = self._hardware(name, Placeholders(slot.matrix, values, siblings, guarded=True))
         if local:
             node_type, cluster = LOCAL_NODE_TYPE, LOCAL_CLUSTER
         values |= {"gpus": str(node_type.gpus), "namespace": cluster.namespace or "default"}

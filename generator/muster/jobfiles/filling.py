@@ -1,17 +1,17 @@
-"""An input comes from whoever starts the run, so in a command it is one piece of text and never shell code."""
+"""Placeholders in job keys. Whoever starts a run chooses its inputs, so one is always text, and never code."""
 
 from __future__ import annotations
 
 import re
 import shlex
+from dataclasses import replace
 
-from muster.config.placeholders import Placeholders
+from muster.config.placeholders import Placeholders, is_risky
 from muster.config.source import Map, Text, section
 from muster.errors import BadInput, Problem
 
 _SCRIPTS = ("setup", "run", "runner")
 _ARGUMENTS = ("pytest", "pytest-args")
-_HARMLESS = re.compile(r"[\w@%+=:,./-]*", re.ASCII)
 _QUOTING = re.compile(r"""\\.|(?<!\S)#[^\n]*|'[^']*(?:'|\Z)|"(?:\\.|[^"\\])*(?:"|\\?\Z)""", re.DOTALL)
 
 
@@ -27,6 +27,9 @@ def fill_job(source: Map, placeholders: Placeholders, problems: list[Problem]) -
         if key in (*_SCRIPTS, *_ARGUMENTS) and isinstance(node, Text) and "muster.inputs" in node
     }
     filled = placeholders.fill_map(Map(source.place, (e for e in source.items() if e[0] not in commands)), problems)
+    # With no GPUs, as in a rehearsal, this means what the default does.
+    if filled.get("processes") == "0" and "muster.gpus" in source["processes"]:
+        del filled["processes"]
     variables: dict[str, str] = {}
     for key, text in commands.items():
         try:
@@ -34,6 +37,11 @@ def fill_job(source: Map, placeholders: Placeholders, problems: list[Problem]) -
         except BadInput as error:
             problems += error.problems
             filled[key] = text
+    guarded = replace(placeholders, guarded=True)
+    guarded.fill_map(section(source, "set"), problems)
+    for node in section(source, "replace").values():
+        # It goes into a file's text before that is parsed, so it is never a value on its own.
+        guarded.fill(Text(f"{node} ", node.place) if isinstance(node, Text) else node, problems)
     if variables and ("env" not in filled or isinstance(filled["env"], Map)):
         added = {name: Text(value, source.place, True) for name, value in variables.items()}
         filled["env"] = Map(section(filled, "env").place, {**section(filled, "env"), **added}.items())
@@ -42,7 +50,7 @@ def fill_job(source: Map, placeholders: Placeholders, problems: list[Problem]) -
 
 def _command(text: Text, placeholders: Placeholders, variables: dict[str, str] | None) -> str:
     def insert(match: re.Match[str], value: str) -> str:
-        if not match[1].startswith("muster.inputs.") or _HARMLESS.fullmatch(value):
+        if not is_risky(match[1], value):
             return value
         quote = _open_quote(match.string[: match.start()])
         if variables is None:

@@ -1,0 +1,101 @@
+"""`muster init`."""
+
+import json
+import platform
+import re
+from importlib import metadata
+
+from muster.starter.create import create
+
+DISTRIBUTED_TEST = "import torch.distributed as dist\n\ndef test_sum():\n    dist.init_process_group('gloo')\n"
+EKSCTL = """
+    apiVersion: eksctl.io/v1alpha5
+    kind: ClusterConfig
+    metadata: {name: gpu-ci, region: us-west-2}
+    managedNodeGroups:
+      - {name: system, instanceType: c5.large}
+      - {name: gpus, instanceTypes: [g5.xlarge, g4dn.xlarge], spot: true}
+"""
+KUBECONFIG = """
+    current-context: "team: a"
+    contexts:
+      - {name: other, context: {namespace: wrong}}
+      - {name: "team: a", context: {namespace: ml}}
+"""
+
+
+def manifest(script):
+    container = {"name": "main", "image": "python:3.12", "command": ["python", script]}
+    template = {"spec": {"containers": [container]}}
+    return f"apiVersion: batch/v1\nkind: Job\nmetadata: {{name: j}}\nspec: {json.dumps({'template': template})}\n"
+
+
+def uncommented(text):
+    return re.sub(r"^( *)# (?= *(?:[\w-]+:|- ))(?!yaml-language)", r"\1", text, flags=re.MULTILINE)
+
+
+def test_in_an_empty_folder_and_never_twice(repo):
+    assert "muster run smoke --local" in repo.muster("init").stdout
+    written = repo.read("muster.yml")
+    (repo.root / "sub").mkdir()
+    assert "never overwrites" in repo.muster("init", cwd="sub", code=2).stderr
+    assert repo.read("muster.yml") == written
+
+
+def test_what_is_written_as_a_comment_works_too(project):
+    path, _ = create(project.root)
+    assert project.ids() == ["smoke_local"]
+    path.write_text(uncommented(path.read_text()).replace("[local]", "[eks]"))
+    assert [(cell.suite, cell.cluster.provider) for cell in project.cells()] == [("smoke", "eks"), ("train", "eks")]
+
+
+def test_what_it_finds_in_a_project(project, monkeypatch):
+    project.write(
+        {
+            "tests/test_é, b.py": DISTRIBUTED_TEST,
+            "tests/test_plain.py": "def test_plain(): pass",
+            "tests/test_spawn.py": DISTRIBUTED_TEST + "    torch.multiprocessing.spawn(main)\n",
+            "pyproject.toml": "[project]\nname = 'p'",
+            "train.py": "",
+            "jobs/here.yaml": manifest("train.py"),
+            "jobs/in-image.yaml": manifest("/opt/train.py"),
+            "jobs/own.yml": "nodes: 2\nrun: python train.py",
+            "jobs/broken.yml": "nodes: many\nrun: python train.py",
+            "binary.yml": b"\xff\xfe\xff",
+            "infra/cluster.yaml": EKSCTL,
+            ".venv/lib/test_torch.py": DISTRIBUTED_TEST,
+            "../kubeconfig": KUBECONFIG,
+        }
+    )
+    monkeypatch.setenv("KUBECONFIG", f"{project.root}/missing:{project.root}/../kubeconfig")
+    path, _ = create(project.root)
+
+    config = project.config()
+    assert config.clusters["eks"].options == {"name": "gpu-ci", "region": "us-west-2"}
+    assert (config.clusters["kube"].options, config.clusters["kube"].namespace) == ({"context": "team: a"}, "ml")
+    eks = config.node_types["eks"]
+    assert (eks.machines, eks.gpus, eks.spot) == (("g5.xlarge", "g4dn.xlarge"), 1, "always")
+    assert [cell.job.file for cell in project.cells(suite="jobs", local=True)] == ["jobs/here.yaml", "jobs/own.yml"]
+    assert "#       - jobs/in-image.yaml  # Job" in path.read_text()
+
+    python, torch = (version.rsplit(".", 1)[0] for version in (platform.python_version(), metadata.version("torch")))
+    job = project.only_job(suite="multi-node")
+    assert job.workload.roles[0].pytest == [["tests/test_é, b.py"]]
+    assert (job.settings.python, job.settings.packages) == (python, (f"torch=={torch}.*", "pytest"))
+    assert job.settings.setup == "pip install -e ."
+
+
+def test_a_pinned_framework_and_an_install_from_github(project, monkeypatch, tmp_path):
+    origin = {"url": "https://user:token@github.com/team/muster.git", "vcs_info": {"vcs": "git", "commit_id": "a" * 40}}
+    project.write(
+        {
+            "test_a.py": DISTRIBUTED_TEST,
+            "requirements.txt": "torchvision==0.20.0\ntorch==2.5.1",
+            "../site/muster_ci-0.1.0.dist-info/METADATA": "Name: muster-ci",
+            "../site/muster_ci-0.1.0.dist-info/direct_url.json": json.dumps(origin),
+        }
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    create(project.root)
+    assert project.config().action == f"team/muster@{'a' * 40}"
+    assert project.cells(suite="multi-node")[0].matrix["torch"] == "2.5"

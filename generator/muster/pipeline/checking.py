@@ -14,6 +14,9 @@ from muster.config.text import read_text
 from muster.errors import BadInput, Place, Problem
 from muster.pipeline.model import ACTIONS, steps_of
 
+# An operator's definitions can run to several MB.
+_LARGEST_MANIFEST = 32 << 20
+
 
 def check_steps(config: Config, cluster: ClusterConfig) -> None:
     problems = []
@@ -37,7 +40,7 @@ def manifest_texts(config: Config, cluster: ClusterConfig) -> Iterator[tuple[Pla
 
 
 def read_manifest(root: Path, file: str) -> str:
-    return read_text(root, file)
+    return read_text(root, file, _LARGEST_MANIFEST)
 
 
 def with_images(text: str, images: Mapping[str, str], place: Place) -> str:

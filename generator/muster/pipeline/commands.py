@@ -29,21 +29,19 @@ def cluster_up(config: Config, selection: Selection, inputs: Mapping[str, str], 
     for cluster in to_prepare:
         cluster.check_secrets()
     builds = [build for build in needs.builds(cell for each in to_prepare for cell in each.cells) if build.prepares]
-    with tempfile.TemporaryDirectory(prefix="muster-images-") as scratch:
-        with Building(config.root, builds, Path(scratch)) as building:
-            if not context.known_run() and any(cluster.has_ending for cluster in clusters):
-                console.notice(
-                    f"this is run {clusters[0].context.run}. To use it, and to end it with `muster cluster down`: "
-                    f"export MUSTER_RUN={clusters[0].context.run}"
-                )
-            for cluster in clusters:
-                if isinstance(cluster.provider, WholeCluster):
-                    node_types = {lane.node_type.name: lane.node_type for lane in cluster.lanes}
-                    cluster.provider.up(cluster.owner, list(node_types.values()))
-            bring_up(
-                [each for each in clusters if not isinstance(each.provider, WholeCluster)], building.raise_if_failed
-            )
-            built = building.finish()
+    with (
+        tempfile.TemporaryDirectory(prefix="muster-images-") as scratch,
+        Building(config.root, builds, Path(scratch)) as building,
+    ):
+        if not context.known_run() and any(cluster.has_ending for cluster in clusters):
+            run = clusters[0].context.run
+            console.notice(f"to use this run, and to end it with `muster cluster down`: export MUSTER_RUN={run}")
+        for cluster in clusters:
+            if isinstance(cluster.provider, WholeCluster):
+                node_types = {lane.node_type.name: lane.node_type for lane in cluster.lanes}
+                cluster.provider.up(cluster.owner, list(node_types.values()))
+        bring_up([each for each in clusters if not isinstance(each.provider, WholeCluster)], building.raise_if_failed)
+        built = building.finish()
     for cluster in to_prepare:
         cluster.prepare(config.root, built, again_if_failed=True)
     for name in dict.fromkeys(cluster.config.name for cluster in clusters):

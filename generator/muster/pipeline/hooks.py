@@ -11,7 +11,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from muster.context import RunContext
+from muster import console
+from muster.context import RunContext, known_run
 from muster.images import hosts
 from muster.images.model import Build
 from muster.images.references import pinned
@@ -60,8 +61,11 @@ def outputs(lane: Lane) -> list[Path]:
 
 
 @contextmanager
-def whole_run(root: Path, lanes: Sequence[Lane], context: RunContext) -> Iterator[None]:
-    """What a generated workflow's jobs do before and after its lanes, for lanes that run from one process."""
+def whole_run(root: Path, lanes: Sequence[Lane], context: RunContext, *, narrowed: bool = False) -> Iterator[None]:
+    """What a generated workflow's jobs do before and after its lanes, for lanes that run from one process.
+
+    `narrowed`: these are not all of their suite's lanes. If the run has its id from outside, other jobs run the rest.
+    """
     clusters = [cluster for cluster in run_clusters(lanes, context) if cluster.has_ending]
     builds = needs.builds(cell for lane in lanes for cell in lane.cells)
     if not (clusters or builds):
@@ -88,7 +92,10 @@ def whole_run(root: Path, lanes: Sequence[Lane], context: RunContext) -> Iterato
             cancelled = False
             raise
         finally:
-            end_run(root, lanes, context, wait=not cancelled, force=cancelled)
+            if not (narrowed and known_run()):
+                end_run(root, lanes, context, wait=not cancelled, force=cancelled)
+            elif clusters:
+                console.notice("other lanes may still need the cluster; end the run with `muster pool delete SUITE`")
 
 
 def end_run(root: Path, lanes: Sequence[Lane], context: RunContext, *, wait: bool, force: bool) -> None:

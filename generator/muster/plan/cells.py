@@ -43,6 +43,9 @@ class CellBuilder:
         node_type, cluster = self._hardware(name, Placeholders(slot.matrix, values, siblings, guarded=True))
         if local:
             node_type, cluster = LOCAL_NODE_TYPE, LOCAL_CLUSTER
+        elif cluster != LOCAL_CLUSTER:
+            providers.known()[cluster.provider].validate(cluster, node_type)
+            cluster = for_run(cluster, context, slot.suite.name)
         values |= {"gpus": str(node_type.gpus), "namespace": cluster.namespace or "default"}
 
         file = slot.matrix.get(JOB)
@@ -70,7 +73,7 @@ class CellBuilder:
             cluster = read_cluster(cluster.name, source, self._config.root, problems)
         if problems:
             raise BadInput(*problems)
-        return node_type, for_run(cluster, self._context)
+        return node_type, cluster
 
     def _filled(self, key: str, name: str, placeholders: Placeholders) -> Map | None:
         """None if the entry has no placeholders."""

@@ -15,6 +15,8 @@ inputs:
   local:
     description: Rehearse on the runner, whatever the node type.
     default: "false"
+  images:
+    description: The folder with the digests that the build-image action wrote.
   keep:
     description: Hold a failed job's nodes for this long, as in 30m.
   wait:
@@ -47,6 +49,7 @@ runs:
         MUSTER_INPUT_LANE: ${{ inputs.lane }}
         MUSTER_INPUT_INPUTS: ${{ inputs.inputs }}
         MUSTER_INPUT_LOCAL: ${{ inputs.local }}
+        MUSTER_INPUT_IMAGES: ${{ inputs.images }}
         MUSTER_INPUT_KEEP: ${{ inputs.keep }}
         MUSTER_INPUT_WAIT: ${{ inputs.wait }}
         MUSTER_INPUT_OUT: ${{ inputs.out }}

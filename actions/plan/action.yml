@@ -26,6 +26,9 @@ outputs:
   inputs:
     description: The suite's inputs that were given, as a JSON object.
     value: ${{ steps.muster.outputs.inputs }}
+  images:
+    description: The images that the chosen cells use, as a JSON list for the build-image action's `image`.
+    value: ${{ steps.muster.outputs.images }}
   partial:
     description: Whether some of the suite's cells were left out.
     value: ${{ steps.muster.outputs.partial }}

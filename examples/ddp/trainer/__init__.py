@@ -8,11 +8,9 @@ SLOPE, INTERCEPT = 3.0, -1.0
 
 def shard(rank, dtype):
     """Rank 0 gets the negative inputs, and the others the positive ones."""
-    inputs = torch.linspace(0, 1, 16, dtype=dtype).unsqueeze(1)
-    if rank == 0:
-        inputs = -inputs
-    else:
-        inputs = inputs * rank
+    inputs = torch.linspace(-1, 0, 16, dtype=dtype).unsqueeze(1)
+    if rank > 0:
+        inputs = inputs + rank
     return inputs, SLOPE * inputs + INTERCEPT
 
 

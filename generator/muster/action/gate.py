@@ -40,4 +40,5 @@ def judge_jobs(jobs: Mapping[str, str], *, any_cells: bool, code: int) -> int:
 
 
 def _may_be(job: str, result: str, any_cells: bool) -> bool:
-    return result == "skipped" and job != "plan" and not any_cells
+    """`images` is skipped where the chosen cells use none. Had it been skipped wrongly, so would `test`."""
+    return result == "skipped" and job != "plan" and (job == "images" or not any_cells)

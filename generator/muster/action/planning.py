@@ -17,6 +17,7 @@ from muster.config.load import load_config
 from muster.config.model import Config
 from muster.console.github import set_outputs
 from muster.errors import BadInput, Place, Problem
+from muster.pipeline import needs
 from muster.plan.changes import touched
 from muster.plan.cost import check_budget
 from muster.plan.deadlines import LANE_LIMIT, lane_seconds, running_seconds
@@ -56,7 +57,8 @@ def plan(inputs: Inputs) -> int:
         console.info(f"{lane.id}: {', '.join(cell.id for cell in lane.cells)}")
     console.info(f"{len(ids)} of {len(everything)} cell(s), in {len(lanes)} job(s)")
     matrix = {"include": [_entry(lane) for lane in lanes]}
-    outputs = {"matrix": matrix, "inputs": given, "partial": len(ids) < len(everything)}
+    images = [build.key for build in needs.builds(_cells(lanes))]
+    outputs = {"matrix": matrix, "images": images, "inputs": given, "partial": len(ids) < len(everything)}
     set_outputs({"cells": " ".join(ids)} | {name: json.dumps(value) for name, value in outputs.items()})
     return 0
 
@@ -68,7 +70,10 @@ def _cells(lanes: Sequence[Lane]) -> list[Cell]:
 def _entry(lane: Lane) -> dict[str, str | int]:
     # Only a self-hosted runner can give a cell more than the limit, and only one that needs it asks for more.
     is_long = any(running_seconds(cell) > LANE_LIMIT for cell in lane.cells)
-    minutes = math.ceil((lane_seconds(lane) if is_long else min(lane_seconds(lane), LANE_LIMIT)) / 60) + 5
+    # In a re-run, the lane brings its cluster back itself.
+    cluster = needs.CLUSTER_SECONDS * needs.head_start(lane.cells) + needs.seconds(lane.cells, "prepare")
+    seconds = lane_seconds(lane) + cluster
+    minutes = math.ceil((seconds if is_long else min(seconds, LANE_LIMIT)) / 60) + 5
     cells = " ".join(cell.id for cell in lane.cells)
     return {"lane": lane.id, "cells": cells, "minutes": minutes, "job-minutes": minutes + _OTHER_STEPS_MINUTES}
 

@@ -12,7 +12,6 @@ from muster.action import gate, planning
 from muster.action.inputs import Inputs
 from muster.action.install import add_extras
 from muster.config.load import load_config
-from muster.config.model import ClusterConfig
 from muster.console.github import set_outputs
 from muster.errors import BadInput
 from muster.plan.lanes import plan_lanes
@@ -25,6 +24,8 @@ def prepare(inputs: Inputs) -> None:
     if not os.path.isdir(folder):
         raise BadInput(f"the action's `working-directory`, {folder!r}, is not a folder")
     os.chdir(folder)
+    if images := inputs.text("images"):
+        os.environ["MUSTER_IMAGES"] = os.path.abspath(images)
     if state := inputs.text("state"):
         os.environ["MUSTER_STATE"] = os.path.abspath(state)
     elif temporary := os.environ.get("RUNNER_TEMP"):
@@ -40,8 +41,8 @@ def _muster(*arguments: str) -> int:
     return 0
 
 
-def _install_for(clusters: Iterable[ClusterConfig]) -> None:
-    add_extras(access.extras(clusters))
+def _install(extras: Iterable[str]) -> None:
+    add_extras(extras)
     importlib.invalidate_caches()
 
 
@@ -50,7 +51,7 @@ def _install_for_selection(inputs: Inputs) -> Path:
     config = load_config(Path.cwd())
     if access.extras(config.clusters.values()):
         lanes = plan_lanes(config, inputs.selection(), context.detect(config.root, dict(inputs.pairs("inputs"))))
-        _install_for(lane.cluster for lane in lanes)
+        _install(access.extras_to_run([cell for lane in lanes for cell in lane.cells]))
     return Path(inputs.text("out") or config.root / DEFAULT_FOLDER).resolve()
 
 
@@ -75,6 +76,16 @@ def _judged(results: Path, *arguments: str) -> int:
 def run(inputs: Inputs) -> int:
     results = _install_for_selection(inputs)
     return _judged(results, "run", *inputs.option("keep"), *inputs.option("out"), *inputs.selecting())
+
+
+def build_image(inputs: Inputs) -> int:
+    _install_for_selection(inputs)
+    return _muster("images", "build", *inputs.option("image"), *inputs.option("out"), *inputs.selecting())
+
+
+def cluster_up(inputs: Inputs) -> int:
+    _install_for_selection(inputs)
+    return _muster("cluster", "up", *([] if inputs.flag("prepare") else ["--no-prepare"]), *inputs.selecting())
 
 
 def create_pool(inputs: Inputs) -> int:
@@ -116,7 +127,8 @@ def report(inputs: Inputs) -> int:
 
 def sweep(inputs: Inputs) -> int:
     named = inputs.words("clusters")
-    _install_for(each for name, each in load_config(Path.cwd()).clusters.items() if name in named or not named)
+    clusters = load_config(Path.cwd()).clusters
+    _install(access.extras(each for name, each in clusters.items() if name in named or not named))
     os.environ["GITHUB_TOKEN"] = inputs.text("token")
     return _muster("sweep", *(f"--cluster={name}" for name in named), *inputs.switch("dry-run"))
 
@@ -124,6 +136,8 @@ def sweep(inputs: Inputs) -> int:
 STEPS: dict[str, Callable[[Inputs], int]] = {
     "run": run,
     "plan": planning.plan,
+    "build-image": build_image,
+    "cluster-up": cluster_up,
     "create-pool": create_pool,
     "launch-job": launch_job,
     "stream-logs": stream_logs,

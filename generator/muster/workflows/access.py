@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from muster import providers
 from muster.config.model import ClusterConfig
+from muster.pipeline import needs
 from muster.plan.model import Cell
 from muster.providers.info import Login
 from muster.workflows.expressions import expression
@@ -17,6 +18,8 @@ class Access:
     # {environment variable: name of the secret}
     secrets: Mapping[str, str]
     oidc: bool
+    # The job token's right to GitHub's own registry.
+    packages: str | None = None
 
     @classmethod
     def of(cls, logins: Sequence[Login], job_secrets: Iterable[str] = ()) -> Access:
@@ -53,10 +56,35 @@ def logins(clusters: Iterable[ClusterConfig]) -> list[Login]:
     return [providers.known()[cluster.provider].login(cluster) for cluster in clusters]
 
 
+def extras_to_run(cells: Sequence[Cell]) -> list[str]:
+    return extras([*clusters_of(cells), *needs.login_clusters(cells)])
+
+
+def to_build(cells: Sequence[Cell]) -> Access:
+    return _with_images(cells, [], packages="write")
+
+
+def to_reach(cells: Sequence[Cell]) -> Access:
+    return Access.of(logins(clusters_of(cells)))
+
+
+def to_prepare(cells: Sequence[Cell]) -> Access:
+    return _with_images(cells, [*logins(clusters_of(cells)), *needs.to_prepare(cells)])
+
+
 def to_run(cells: Sequence[Cell]) -> Access:
+    """In a re-run, a lane also prepares its cluster."""
     names = {name for cell in cells for name in cell.job.settings.secrets.values()}
-    return Access.of(logins(clusters_of(cells)), names)
+    return _with_images(cells, [*logins(clusters_of(cells)), *needs.to_prepare(cells)], names)
 
 
 def to_delete(cells: Sequence[Cell]) -> Access:
-    return Access.of(logins(clusters_of(cells)))
+    return Access.of([*logins(clusters_of(cells)), *needs.to_tear_down(cells)])
+
+
+def _with_images(
+    cells: Sequence[Cell], others: Sequence[Login], job_secrets: Iterable[str] = (), packages: str = "read"
+) -> Access:
+    if not needs.uses_ghcr(cells):
+        return Access.of([*others, *needs.to_build(cells)], job_secrets)
+    return replace(Access.of([*others, *needs.to_build(cells)], [*job_secrets, "GITHUB_TOKEN"]), packages=packages)

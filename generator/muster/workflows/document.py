@@ -37,7 +37,7 @@ def workflow_text(workflow: Mapping[str, Any], source: str) -> str:
     document = _node(workflow)
     for key in list(document)[1:]:
         document.yaml_set_comment_before_after_key(key, before="\n")
-    for name in list(document["jobs"])[1:]:
+    for name in list(document.get("jobs", ()))[1:]:
         document["jobs"].yaml_set_comment_before_after_key(name, before="\n")
     writer = YAML()
     writer.indent(mapping=2, sequence=4, offset=2)

@@ -8,6 +8,7 @@ from pathlib import Path
 from muster.config.model import Config
 from muster.context import NO_COMMIT, RunContext
 from muster.errors import BadInput, Place, Problem
+from muster.pipeline.needs import check_images_used
 from muster.plan.lanes import plan_lanes
 from muster.plan.model import Lane, Selection
 from muster.workflows import access, pins, sweeper, tree, vendor
@@ -22,7 +23,9 @@ NO_RUN = RunContext(repo="0", run="0", attempt="1", sha=NO_COMMIT)
 
 def lanes_by_suite(config: Config) -> dict[str, list[Lane]]:
     lanes: dict[str, list[Lane]] = {name: [] for name in config.suites}
-    for lane in plan_lanes(config, Selection(), NO_RUN):
+    planned = plan_lanes(config, Selection(), NO_RUN)
+    check_images_used(config, [cell for lane in planned for cell in lane.cells])
+    for lane in planned:
         lanes[lane.suite].append(lane)
     return lanes
 
@@ -50,10 +53,8 @@ def github_changes(config: Config) -> list[tree.Change]:
     wanted = workflow_files(config, lanes)
     owned = [path for path in (config.root / FOLDER).glob("muster-*.yml") if tree.is_generated(path)]
     if config.action is None:
-        clusters = access.clusters_of(lane.cells[0] for each in lanes.values() for lane in each)
-        wanted |= {
-            f"{pins.VENDORED}/{name}": data for name, data in vendor.vendored_files(access.extras(clusters)).items()
-        }
+        extras = access.extras_to_run([cell for each in lanes.values() for lane in each for cell in lane.cells])
+        wanted |= {f"{pins.VENDORED}/{name}": data for name, data in vendor.vendored_files(extras).items()}
     if config.action is None or pins.home_of(config).path != pins.VENDORED:
         owned += _vendored(config.root / pins.VENDORED, wanted=config.action is None)
     return tree.changes(config.root, wanted, owned)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from muster.pipeline import needs
 from muster.plan.model import Cell
 from muster.workflows import access
 
@@ -18,8 +19,16 @@ def inventory(cells: Sequence[Cell]) -> list[str]:
             for variable, name in needed.secrets.items()
         ),
         *(["permission id-token"] if needed.oidc else []),
+        *(["permission packages"] if needed.packages else []),
+        *(f"job {name}" for name in earlier_jobs(cells)),
         *(f"checkout {name}" for name in checkout_options(cells)),
     ]
+
+
+def earlier_jobs(cells: Sequence[Cell]) -> list[str]:
+    """The jobs between `plan` and `test`."""
+    wanted = {"images": bool(needs.builds(cells)), "cluster": needs.head_start(cells), "prepare": needs.prepares(cells)}
+    return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
 def checkout_options(cells: Sequence[Cell]) -> dict[str, str | int | bool]:

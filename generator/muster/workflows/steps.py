@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from muster.pipeline import needs
+from muster.plan.model import Cell
+from muster.providers.per_run import is_per_run
 from muster.workflows import pins
 from muster.workflows.access import Access
 from muster.workflows.document import Commented, given
@@ -13,8 +17,13 @@ Step = dict[str, Any]
 
 # Long enough for installing muster, reading a config and merging results.
 SHORT_MINUTES = 20
-# muster waits for up to an hour until a pool is gone.
-DELETE_MINUTES = 75
+# muster waits for this long until a pool is gone, and then as long again for a cluster.
+_DELETE_MINUTES = 60
+
+
+def delete_minutes(cells: Sequence[Cell]) -> int:
+    waits = 2 if any(is_per_run(cell.cluster) for cell in cells) else 1
+    return waits * _DELETE_MINUTES + math.ceil(needs.seconds(cells, "teardown") / 60) + SHORT_MINUTES
 
 
 def step(
@@ -39,4 +48,6 @@ def permissions(access: Access | None = None) -> dict[str, str | Commented]:
     granted: dict[str, str | Commented] = {"contents": "read"}
     if access and access.oidc:
         granted["id-token"] = Commented("write", "to log in to the cloud without a stored key")
+    if access and access.packages:
+        granted["packages"] = Commented(access.packages, "for the run's images")
     return granted

@@ -1,25 +1,30 @@
-"""A suite's workflow: plan -> test (a job per lane) -> cleanup -> gate."""
+"""A suite's workflow: plan -> [images, cluster] -> prepare -> test (a job per lane) -> cleanup -> gate."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from muster import providers
 from muster.config.model import Suite
 from muster.errors import BadInput, Problem
-from muster.plan.model import Lane
+from muster.pipeline import needs as pipeline
+from muster.plan.model import Cell, Lane
 from muster.results.model import DEFAULT_FOLDER
 from muster.workflows import access, pins, triggers
 from muster.workflows.document import Inline, given
 from muster.workflows.expressions import all_of, expression, plain
 from muster.workflows.form import Form
-from muster.workflows.inventory import checkout_options, inventory
-from muster.workflows.steps import DELETE_MINUTES, SHORT_MINUTES, Step, checkout, permissions, step
+from muster.workflows.inventory import checkout_options, earlier_jobs, inventory
+from muster.workflows.steps import SHORT_MINUTES, Step, checkout, delete_minutes, permissions, step
 
 MOST_LANES = 256
 
 _ANY_CELLS = "needs.plan.outputs.cells != ''"
+_CELLS = expression("needs.plan.outputs.cells")
+_IMAGES = expression("runner.temp") + "/muster-images"
 _LANE = expression("matrix.lane")
 _NOT_RUN = """\
 if [ "$FORK" = true ]; then
@@ -41,20 +46,46 @@ def check_size(suite: Suite, lanes: Sequence[Lane]) -> None:
         raise BadInput(Problem(message, suite.place))
 
 
+def _minutes(seconds: int) -> int:
+    return math.ceil(seconds / 60) + SHORT_MINUTES
+
+
+def _once_ready(needs: Sequence[str]) -> str:
+    """GitHub skips a job after a skipped one, and `images` is skipped when the chosen cells use none."""
+    if "images" not in needs:
+        return _ANY_CELLS
+    succeeded = {job: f"needs.{job}.result == 'success'" for job in needs}
+    succeeded["images"] += " || needs.plan.outputs.images == '[]'"
+    return all_of("!cancelled()", _ANY_CELLS, *succeeded.values())
+
+
+def _must_take_turns(cells: Sequence[Cell]) -> bool:
+    """Whether two cells need one thing in a cloud to be in different states."""
+    claims = {providers.known()[each.provider].claim(each) for each in access.clusters_of(cells)}
+    things = [claim[0] for claim in claims if claim]
+    return len(things) > len(set(things))
+
+
 class SuiteWorkflow:
     def __init__(self, suite: Suite, lanes: Sequence[Lane], home: pins.Home) -> None:
         check_size(suite, lanes)
         self.suite, self.home = suite, home
         self.cells = [cell for lane in lanes for cell in lane.cells]
+        self.earlier = earlier_jobs(self.cells)
         self.form = Form.of(suite, self.cells)
         self.to_run, self.to_delete = access.to_run(self.cells), access.to_delete(self.cells)
         # Job files, measured code and the actions themselves may be in a submodule.
         self.to_plan = {"submodules": checkout_options(self.cells).get("submodules")}
         # Suites' names can be prefixes of one another, and one run can call several suites.
         self.artifacts = f"muster.{suite.slug}.lane."
+        self.image_artifacts = f"muster.{suite.slug}.image."
+        self.image_folder = _IMAGES if "images" in self.earlier else ""
 
     def document(self) -> dict[str, Any]:
         jobs = {"plan": self._plan()}
+        earlier = {"images": self._images, "cluster": self._cluster, "prepare": self._prepare}
+        for name in self.earlier:
+            jobs[name] = earlier[name](list(jobs) if name == "prepare" else ["plan"])
         jobs["test"] = self._test(needs=list(jobs))
         if access.remote(access.clusters_of(self.cells)):
             jobs["cleanup"] = self._cleanup(needs=list(jobs))
@@ -83,6 +114,7 @@ class SuiteWorkflow:
             "generated-for": "".join(f"{line}\n" for line in inventory(self.cells)),
         }
         outputs = ["matrix", "cells", "partial", *(["inputs"] if self.suite.inputs else [])]
+        outputs += ["images"] if "images" in self.earlier else []
         return self._job(
             "plan",
             [],
@@ -97,16 +129,78 @@ class SuiteWorkflow:
             ],
         )
 
+    def _images(self, needs: Sequence[str]) -> dict[str, Any]:
+        granted, image = access.to_build(self.cells), expression("matrix.image")
+        build = self._selection() | {"image": image, "out": _IMAGES}
+        upload = {
+            "name": self.image_artifacts + image,
+            "path": _IMAGES,
+            "overwrite": True,
+            "if-no-files-found": "error",
+        }
+        return self._job(
+            f"image {image}",
+            needs,
+            "needs.plan.outputs.images != '[]'",
+            _minutes(pipeline.BUILD_SECONDS),
+            environment=self.suite.environment,
+            permissions=permissions(granted),
+            strategy={"fail-fast": False, "matrix": {"image": expression("fromJSON(needs.plan.outputs.images)")}},
+            steps=[
+                checkout(checkout_options(self.cells)),
+                step("Build and push", self.home.action("build-image"), build, access=granted),
+                step("Upload the digest", pins.UPLOAD, upload),
+            ],
+        )
+
+    def _cluster(self, needs: Sequence[str]) -> dict[str, Any]:
+        granted = access.to_reach(self.cells)
+        inputs = self._selection() | {"cells": _CELLS, "prepare": False}
+        return self._job(
+            "cluster",
+            needs,
+            _ANY_CELLS,
+            _minutes(pipeline.CLUSTER_SECONDS),
+            environment=self.suite.environment,
+            permissions=permissions(granted),
+            steps=[
+                checkout(self.to_plan),
+                step("Bring up the cluster", self.home.action("cluster-up"), inputs, access=granted),
+            ],
+        )
+
+    def _prepare(self, needs: Sequence[str]) -> dict[str, Any]:
+        granted = access.to_prepare(self.cells)
+        inputs = self._selection() | {"cells": _CELLS, "images": self.image_folder}
+        return self._job(
+            "prepare",
+            needs,
+            _once_ready(needs),
+            _minutes(pipeline.CLUSTER_SECONDS + pipeline.seconds(self.cells, "prepare")),
+            environment=self.suite.environment,
+            permissions=permissions(granted),
+            steps=[
+                checkout(checkout_options(self.cells)),
+                *self.suite.steps_before,
+                *self._download_digests(),
+                step("Prepare the cluster", self.home.action("cluster-up"), inputs, access=granted),
+            ],
+        )
+
+    def _download_digests(self) -> list[Step]:
+        inputs = {"pattern": f"{self.image_artifacts}*", "merge-multiple": True, "path": _IMAGES}
+        return [step("Download the images' digests", pins.DOWNLOAD, inputs)] if self.image_folder else []
+
     def _test(self, needs: Sequence[str]) -> dict[str, Any]:
         strategy = {
             "fail-fast": False,
-            "max-parallel": self.suite.max_parallel,
+            "max-parallel": 1 if _must_take_turns(self.cells) else self.suite.max_parallel,
             "matrix": expression("fromJSON(needs.plan.outputs.matrix)"),
         }
         return self._job(
             f"test {_LANE}",
             needs,
-            _ANY_CELLS,
+            _once_ready(needs),
             expression("matrix.job-minutes"),
             environment=self.suite.environment,
             permissions=permissions(self.to_run),
@@ -114,6 +208,7 @@ class SuiteWorkflow:
             steps=[
                 checkout(checkout_options(self.cells)),
                 *self.suite.steps_before,
+                *self._download_digests(),
                 *self._lane_steps(),
                 *self.suite.steps_after,
             ],
@@ -130,7 +225,7 @@ class SuiteWorkflow:
             when="github.run_attempt != '1'",
             more={"continue-on-error": True},
         )
-        create = lane | {"keep": expression("inputs.keep"), "wait": False}
+        create = lane | {"images": self.image_folder, "keep": expression("inputs.keep"), "wait": False}
         timeout = {"timeout-minutes": expression("matrix.minutes")}
         upload = {"name": artifact, "path": DEFAULT_FOLDER, "overwrite": True, "if-no-files-found": "ignore"}
         return [
@@ -155,7 +250,7 @@ class SuiteWorkflow:
             "cleanup",
             needs,
             f"always() && {_ANY_CELLS}",
-            DELETE_MINUTES,
+            delete_minutes(self.cells),
             environment=self.suite.cleanup_environment,
             permissions=permissions(self.to_delete),
             steps=[
@@ -171,7 +266,7 @@ class SuiteWorkflow:
         downloads = expression("runner.temp") + "/muster-lanes"
         report = {
             "from": downloads,
-            "cells": expression("needs.plan.outputs.cells"),
+            "cells": _CELLS,
             "partial": expression("needs.plan.outputs.partial"),
             "jobs": "".join(f"{job}={expression(f'needs.{job}.result')}\n" for job in needs),
         }

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from muster.config.model import ClusterConfig, Config, Suite
-from muster.plan.model import Lane
+from muster.config.model import Config, Suite
+from muster.plan.model import Cell, Lane
 from muster.workflows import access, pins, triggers
 from muster.workflows.document import Commented, given
 from muster.workflows.expressions import expression
-from muster.workflows.steps import DELETE_MINUTES, checkout, permissions, step
+from muster.workflows.steps import checkout, delete_minutes, permissions, step
 
 NAME = "sweep"
 
@@ -22,15 +22,15 @@ class _Round:
 
     runs_on: Any
     environment: str | None
-    clusters: list[ClusterConfig] = field(default_factory=list, compare=False)
+    cells: list[Cell] = field(default_factory=list, compare=False)
 
 
 def sweeper(config: Config, lanes: Mapping[str, Sequence[Lane]], home: pins.Home) -> dict[str, Any] | None:
     """`lanes` is by suite. None where no suite can leave anything behind."""
     rounds: list[_Round] = []
     for name, suite in config.suites.items():
-        if clusters := access.remote(access.clusters_of(lane.cells[0] for lane in lanes[name])):
-            _round_of(suite, rounds).clusters += clusters
+        if cells := [lane.cells[0] for lane in lanes[name] if access.remote([lane.cluster])]:
+            _round_of(suite, rounds).cells += cells
     if not rounds:
         return None
     names = [NAME if number == 1 else f"{NAME}-{number}" for number in range(1, len(rounds) + 1)]
@@ -55,15 +55,15 @@ def _round_of(suite: Suite, rounds: list[_Round]) -> _Round:
 
 
 def _job(name: str, round: _Round, home: pins.Home) -> dict[str, Any]:
-    needed = access.Access.of(access.logins(round.clusters))
+    needed = access.to_reach(round.cells)
     inputs = {
-        "clusters": " ".join(sorted({cluster.name for cluster in round.clusters})),
+        "clusters": " ".join(sorted({cell.cluster.name for cell in round.cells})),
         "dry-run": expression("inputs.dry-run == true"),
     }
     job = {
         "name": name,
         "runs-on": round.runs_on,
-        "timeout-minutes": DELETE_MINUTES,
+        "timeout-minutes": delete_minutes(round.cells),
         "environment": round.environment,
         "permissions": permissions(needed) | {"actions": Commented("read", "to ask which runs have ended")},
         "steps": [checkout(), step("Remove what is left over", home.action(NAME), inputs, access=needed)],

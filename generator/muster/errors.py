@@ -64,3 +64,17 @@ class Cancelled(BaseException):
     """SIGINT or SIGTERM. Not an Exception, so that no retry loop swallows it."""
 
     exit_code = 130
+
+
+class Abandoned(MusterError):
+    """The lane ended early. Its results are written and shown, and the deletion of its nodes has been asked for."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__("the lane was abandoned")
+        self.exit_code = exit_code
+
+
+class CancelledWithLeftovers(Cancelled):
+    """Something could not be deleted, which matters more."""
+
+    exit_code = 3

@@ -1,10 +1,15 @@
-"""Writing files that another process may read at any moment."""
+"""Files that another process may read at any moment, and folders that no other user may."""
 
 from __future__ import annotations
 
 import os
+import shutil
+import subprocess
+import tempfile
 import threading
 from pathlib import Path
+
+from muster.errors import BadInput
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -12,3 +17,21 @@ def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     draft.write_text(text, encoding="utf-8", errors="replace", newline="\n")
     draft.replace(path)
+
+
+def private_folder() -> Path:
+    """This user's folder for state and local nodes, which hold secrets."""
+    folder = Path(tempfile.gettempdir()).resolve() / f"muster-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise BadInput(f"{folder} is open to other users. Remove it, or set TMPDIR to another folder")
+    return folder
+
+
+def remove_tree(folder: Path) -> None:
+    """Also where a job has left folders that are read-only, or another process is removing it too."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        subprocess.run(["chmod", "-R", "u+rwX", str(folder)], capture_output=True)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from .events import Event, Fault, Launched, PeerLost
+from .events import Event, Fault, Gathered, Launched, PeerLost
 from .launches import Crew, ElasticLaunch, FixedLaunch, Launch
 from .links import Message, reserve_port
 from .meetings import PytestLaunch, Session
@@ -40,6 +40,7 @@ class Conductor:
         self._joined[node], self._addresses[node] = tell, address
         if self._began is None and len(self._joined) >= self._spec.min_nodes:
             self._began = time.monotonic()
+            self._emit(Gathered())
 
     def all_joined(self) -> bool:
         return len(self._addresses) >= self._spec.min_nodes

@@ -131,6 +131,11 @@ class NodeStarted(Event):
 
 
 @dataclass(frozen=True)
+class Gathered(Event):
+    """Enough nodes have reached node 0. `timeout` counts from here."""
+
+
+@dataclass(frozen=True)
 class NodeReady(Event):
     """Set-up is done. `versions` holds Python's, and that of each matrix axis that names an installed package."""
 

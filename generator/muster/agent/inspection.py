@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -14,13 +13,11 @@ from pathlib import Path
 
 from .process import marked, signal_each
 from .spec import Layout, Spec
+from .stacks import readable_stack
 from .threads import wait_until
 
 RANK_MARK = "MUSTER_HOOK"
 _HOOKS = str(Path(__file__).with_name("hooks"))
-_TEST_RUNNER_FRAME = re.compile(
-    r'File ".*(/_pytest/|/pluggy/|/pytest/__main__|<frozen runpy>|/runpy\.py|/muster_pytest)'
-)
 
 
 class Inspector:
@@ -56,7 +53,7 @@ class Inspector:
             return all(sizes) and sizes == before
 
         wait_until(written, 3, interval=0.05)
-        stacks = {pid: _readable(path.read_text(errors="replace")) for pid, path in live.items()}
+        stacks = {pid: readable_stack(path.read_text(errors="replace")) for pid, path in live.items()}
         return "\n".join(f"Process {pid}:\n{text}" if len(stacks) > 1 else text for pid, text in stacks.items())
 
     def save_coverage(self) -> None:
@@ -126,9 +123,3 @@ class Inspector:
             "omit": [f"{_HOOKS}/*"],
         }
 
-
-def _readable(dump: str) -> str:
-    threads = [block for block in dump.strip().split("\n\n") if "muster_hook.py" not in block]
-    # The main thread comes last in a dump, and matters most.
-    lines = "\n".join(reversed(threads)).splitlines()
-    return "\n".join(line for line in lines if not _TEST_RUNNER_FRAME.search(line))

@@ -63,6 +63,8 @@ class Node:
             if self._conductor and self._finished is None:
                 self._conductor.tick()
             self._tell_of_output()
+            if self._layout.stop.exists():
+                self._leave(NodeStopped(self._number))
         except Exception as error:
             self._crash(error)
 

@@ -65,6 +65,7 @@ class Preparation:
             NODE_MARK: str(layout.root),
             "MUSTER_NODE_RANK": str(self._node),
             "MUSTER_NODES": str(spec.max_nodes),
+            "MUSTER_CHECKOUT": str(layout.checkout),
             "MUSTER_OUTPUT": str(layout.output),
         }
         return {**env, **spec.env, **spec.role().env, **spec.secrets, **ours}
@@ -102,7 +103,7 @@ class Preparation:
             self._step("installing `packages`", [*installer, *options, *spec.packages])
 
     def _uv(self) -> str:
-        if found := shutil.which("uv", path=self.env.get("PATH")):
+        if found := self.env.get("MUSTER_UV") or shutil.which("uv", path=self.env.get("PATH")):
             return found
         target = self._layout.scratch / "uv"
         command = [python_of(self.env), "-m", "pip", "install", "--quiet", "--target", str(target), "uv"]

@@ -110,6 +110,10 @@ def kill_marked(variable: str, value: str) -> list[int]:
 
     def none_left() -> bool:
         pids = marked(variable, value)
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if (group := os.getpgid(pid)) != os.getpgrp():  # for those that have cleared their environment
+                    os.killpg(group, signal.SIGKILL)
         signal_each(pids, signal.SIGKILL)
         return not pids
 

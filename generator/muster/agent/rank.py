@@ -136,7 +136,7 @@ class Rank:
                 self.number,
                 self.group,
                 code,
-                tail=self._process.tail() if code or not self.channel else "",
+                tail=self._process.tail(),
                 stopped=self.stopped,
                 stack=self._stack,
                 unmeasured=self._inspector.unmeasured(),

@@ -32,6 +32,8 @@ class Reason(Word):
     OUT_OF_MEMORY = "out-of-memory"
     EXPECTATION = "expectation"
     CONTROLLER = "controller"
+    IMAGE_BUILD = "image-build"
+    PREPARE = "prepare"
 
     TIMEOUT = "timeout"
     SILENCE = "silence"
@@ -78,6 +80,8 @@ _OUTCOMES = {
     Reason.OUT_OF_MEMORY: Outcome.FAILED,
     Reason.EXPECTATION: Outcome.FAILED,
     Reason.CONTROLLER: Outcome.FAILED,
+    Reason.IMAGE_BUILD: Outcome.FAILED,
+    Reason.PREPARE: Outcome.FAILED,
     Reason.TIMEOUT: Outcome.TIMED_OUT,
     Reason.SILENCE: Outcome.TIMED_OUT,
     Reason.CANCELLED: Outcome.CANCELLED,

@@ -26,6 +26,7 @@ class Layout:
         self.checkout = root / "work"
         self.scratch = root / "scratch"
         self.output = self.scratch / "output"
+        self.stop = root / "stop"  # whoever creates it ends the node's ranks
         self.release = root / "release"
         self.out = root / "out"
         self.sealed = root / "sealed"  # appears once nothing under `out` will change again

@@ -5,14 +5,16 @@ from __future__ import annotations
 import traceback
 
 from muster import console
-from muster.errors import BadInput, Cancelled, MusterError
+from muster.errors import Abandoned, BadInput, Cancelled, MusterError
 
 
 def explain(error: BaseException) -> int:
     """Prints what went wrong and returns the exit code."""
     if isinstance(error, Cancelled | KeyboardInterrupt):
         console.error("cancelled")
-        return Cancelled.exit_code
+        return getattr(error, "exit_code", Cancelled.exit_code)
+    if isinstance(error, Abandoned):
+        return error.exit_code
     if isinstance(error, BadInput):
         for problem in error.problems:
             console.error(problem.message, problem.place)

@@ -32,7 +32,7 @@ def _duration(context: click.Context, parameter: click.Parameter, value: str | N
 _SELECTING = [
     click.argument("suite", required=False),
     click.option("--only", multiple=True, metavar="AXIS=VALUE", callback=_pairs, help="Only cells with this value."),
-    click.option("--cell", metavar="ID", help="Only this cell."),
+    click.option("--cell", "cells", multiple=True, metavar="ID", help="Only this cell."),
     click.option("--lane", metavar="ID", help="Only this lane."),
     click.option("--input", "inputs", multiple=True, metavar="NAME=VALUE", callback=_pairs, help="A suite's input."),
     click.option("--local", is_flag=True, help="Rehearse on this machine, whatever the node type."),
@@ -47,8 +47,9 @@ def selecting(command: Command) -> Command:
     def with_selection(*, only: list[tuple[str, str]], inputs: list[tuple[str, str]], **given: Any) -> None:
         from muster.plan.model import Selection
 
-        chosen = {name: given.pop(name) or None for name in ("suite", "cell", "lane")}
-        selection = Selection(only=tuple(only), local=given.pop("local"), keep=given.pop("keep"), **chosen)
+        chosen = {name: given.pop(name) or None for name in ("suite", "lane")}
+        chosen |= {name: given.pop(name) for name in ("cells", "local", "keep")}
+        selection = Selection(only=tuple(only), **chosen)
         command(selection=selection, inputs=dict(inputs), **given)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_SELECTING), with_selection)
@@ -67,4 +68,13 @@ state = click.option(
     envvar="MUSTER_STATE",
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
     help="The private folder that the steps share (MUSTER_STATE).  [default: in the temporary folder]",
+)
+
+
+run_id = click.option(
+    "--run", metavar="ID", help="The run's id.  [default: MUSTER_RUN, GITHUB_RUN_ID, else the newest in the state folder]"
+)
+
+repo_id = click.option(
+    "--repo", metavar="ID", help="GitHub's numeric id of the repository, to reach a workflow's run from elsewhere."
 )

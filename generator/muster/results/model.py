@@ -18,6 +18,7 @@ DEFAULT_FOLDER = "muster-results"
 RAW_COVERAGE = "raw-coverage"
 
 Cleanup = Literal["pending", "requested", "deleted", "kept", "failed"]
+RankStatus = Literal["passed", "culprit", "failed", "victim", "stopped", "lost"]
 _Record = TypeVar("_Record")
 
 
@@ -28,7 +29,7 @@ class RankResult:
     rank: int
     node: int
     exit_code: int | None
-    status: Literal["passed", "culprit", "failed", "victim", "stopped", "lost"]
+    status: RankStatus
     log: str
     name: str = ""
 

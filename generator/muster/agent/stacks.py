@@ -1,0 +1,15 @@
+"""faulthandler's dumps, cut down to what a reader needs."""
+
+from __future__ import annotations
+
+import re
+
+_NOISE = re.compile(r'File ".*(/_pytest/|/pluggy/|/pytest/__main__|runpy|/muster_pytest)|^Extension modules: ')
+
+
+def readable_stack(dump: str) -> str:
+    threads = [block for block in dump.strip().split("\n\n") if "muster_hook.py" not in block]
+    # The main thread comes last in a dump, and matters most.
+    heading = threads[:1] if dump.startswith("Fatal") else []
+    lines = "\n".join([*heading, *reversed(threads[len(heading) :])]).splitlines()
+    return "\n".join(line for line in lines if not _NOISE.search(line))

@@ -1,0 +1,104 @@
+"""muster job"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import click
+
+from muster.cli import options
+
+
+@click.group("job")
+def command() -> None:
+    """Launch, follow, cancel and enter a lane's job."""
+
+
+@command.command()
+@options.run_id
+@options.state
+def launch(run: str | None, state: Path | None) -> None:
+    """Pack the checkout and submit the job, after `pool create`."""
+    from muster.cli.planning import lane_under_way
+    from muster.steps.guard import guarded
+    from muster.steps.lane import LaneRun
+    from muster.steps.launch import launch_job
+    from muster.steps.launches import check_secrets
+
+    lane = LaneRun.resume(lane_under_way(state, run))
+    check_secrets(lane.remaining())
+    with guarded(lane):
+        launch_job(lane)
+
+
+@command.command()
+@options.run_id
+@options.state
+def wait(run: str | None, state: Path | None) -> None:
+    """Follow the lane's jobs to their results. Attaches again if an earlier muster was killed."""
+    from muster.cli.planning import lane_under_way
+    from muster.results.model import exit_code
+    from muster.steps.guard import guarded
+    from muster.steps.lane import LaneRun
+    from muster.steps.launches import check_secrets
+    from muster.steps.recording import stored_result
+    from muster.steps.wait import wait_for_jobs
+
+    lane = LaneRun.resume(lane_under_way(state, run))
+    check_secrets(lane.remaining())
+    with guarded(lane):
+        wait_for_jobs(lane)
+    results = [stored_result(lane.state.out, cell, lane.state.context) for cell in lane.lane.cells]
+    sys.exit(3 if None in results else exit_code(filter(None, results)))
+
+
+@command.command()
+@click.option("--rank", type=int, help="Only this rank's log.")
+@click.option("--follow", "-f", is_flag=True, help="Go on until the lane has ended.")
+@options.run_id
+@options.state
+def logs(rank: int | None, follow: bool, run: str | None, state: Path | None) -> None:
+    """Print the logs that `job wait` or `run` has fetched so far. Changes nothing."""
+    from muster.cli.planning import lane_under_way
+    from muster.steps.peeking import show_logs
+
+    show_logs(lane_under_way(state, run), rank, follow)
+
+
+@command.command()
+@options.run_id
+@options.state
+def cancel(run: str | None, state: Path | None) -> None:
+    """Cancel the lane that is under way, and delete its nodes."""
+    from muster.cli.planning import lane_under_way
+    from muster.steps.guard import cancel_lane
+    from muster.steps.lane import LaneRun
+
+    sys.exit(cancel_lane(LaneRun.resume(lane_under_way(state, run))))
+
+
+@command.command(context_settings={"ignore_unknown_options": True})
+@click.argument("rank", type=click.IntRange(min=0))
+@click.argument("program", nargs=-1, type=click.UNPROCESSED)
+@click.option("--cell", metavar="ID", help="The cell, where several have a job.")
+@click.option("--local", is_flag=True, help="The job is a rehearsal on this machine.")
+@options.run_id
+@options.repo_id
+@options.state
+def shell(
+    rank: int,
+    program: tuple[str, ...],
+    cell: str | None,
+    local: bool,
+    run: str | None,
+    repo: str | None,
+    state: Path | None,
+) -> None:
+    """Open a shell, or run PROGRAM, on the node of RANK, in a job that runs or is kept."""
+    from muster.cli.planning import plan_earlier_run
+    from muster.plan.model import Selection
+    from muster.steps.peeking import enter_node
+
+    plan = plan_earlier_run(Selection(cells=(cell,) if cell else (), local=local), {}, run=run, repo=repo, state=state)
+    sys.exit(enter_node(plan.lanes, plan.context, plan.config.root, rank, list(program), plan.run_is_known))

@@ -1,0 +1,93 @@
+"""muster pool"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from muster.cli import options
+
+if TYPE_CHECKING:
+    from muster.plan.model import Selection
+
+
+@click.group("pool")
+def command() -> None:
+    """Create, list and delete the nodes of a lane."""
+
+
+@command.command()
+@options.selecting
+@click.option("--no-wait", is_flag=True, help="Return once the pool is requested; `job wait` then waits for it.")
+@options.out
+@options.state
+def create(selection: Selection, inputs: dict[str, str], no_wait: bool, out: Path | None, state: Path | None) -> None:
+    """Check what can be checked for free, then request one lane's pool."""
+    from muster import console
+    from muster.cli.planning import plan_new_run
+    from muster.errors import BadInput
+    from muster.plan.cost import check_budget
+    from muster.steps.create import create_pool, open_lane
+    from muster.steps.guard import guarded
+    from muster.steps.state import state_root
+
+    plan = plan_new_run(selection, inputs, out)
+    if len(plan.lanes) > 1:
+        names = ", ".join(lane.id for lane in plan.lanes[:5]) + (", ..." if plan.lanes[5:] else "")
+        raise BadInput(f"a pool serves one lane, and {len(plan.lanes)} are selected ({names}). Add --lane or --only")
+    check_budget(plan.config, plan.lanes)
+    run = open_lane(plan.config, plan.lanes[0], selection, plan.context, state_root(plan.config.root, state), plan.out)
+    with guarded(run):
+        create_pool(run, wait=not no_wait)
+    console.info(f"run {plan.context.run}, lane {run.lane.id}")
+
+
+@command.command()
+@options.selecting
+@click.option("--no-wait", is_flag=True, help="Return once the deletion is accepted.")
+@click.option("--force", is_flag=True, help="Also delete nodes that `keep` holds.")
+@options.run_id
+@options.repo_id
+@options.out
+@options.state
+def delete(
+    selection: Selection,
+    inputs: dict[str, str],
+    no_wait: bool,
+    force: bool,
+    run: str | None,
+    repo: str | None,
+    out: Path | None,
+    state: Path | None,
+) -> None:
+    """Delete a run's jobs and pools, found by their tags. Safe to repeat."""
+    from muster import console
+    from muster.cli.planning import plan_earlier_run
+    from muster.steps.delete import delete_lanes, forget, is_narrowed
+    from muster.steps.signals import cancellable
+    from muster.steps.state import state_root
+
+    plan = plan_earlier_run(selection, inputs, run=run, repo=repo, state=state, out=out)
+    if not plan.run_is_known:
+        console.info("no run is under way here. `muster pool list` shows what exists, and --run names one to delete")
+        return
+    whole = not is_narrowed(plan.selection)
+    with cancellable():
+        kept = delete_lanes(plan.lanes, plan.context, plan.out, whole_suites=whole, wait=not no_wait, force=force)
+    if not (kept or no_wait):
+        forget(plan.lanes, plan.context, state_root(plan.config.root, state))
+
+
+@command.command("list")
+@options.selecting
+@options.run_id
+@options.repo_id
+def list_(selection: Selection, inputs: dict[str, str], run: str | None, repo: str | None) -> None:
+    """List this repository's jobs and pools, with each node's name and address."""
+    from muster.cli.planning import plan_new_run
+    from muster.steps.listing import show_inventory
+
+    plan = plan_new_run(selection, inputs)
+    show_inventory(plan.lanes, repo or plan.context.repo, run)

@@ -1,0 +1,28 @@
+"""muster run"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from muster.cli import options
+
+if TYPE_CHECKING:
+    from muster.plan.model import Selection
+
+
+@click.command("run")
+@options.selecting
+@options.out
+@options.state
+def command(selection: Selection, inputs: dict[str, str], out: Path | None, state: Path | None) -> None:
+    """Create the nodes, run the jobs, delete the nodes and report."""
+    from muster.cli.planning import plan_new_run
+    from muster.steps.run import run_lanes
+    from muster.steps.state import state_root
+
+    plan = plan_new_run(selection, inputs, out)
+    sys.exit(run_lanes(plan.config, plan.lanes, selection, plan.context, state_root(plan.config.root, state), plan.out))

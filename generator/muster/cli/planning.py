@@ -1,0 +1,68 @@
+"""From a command's options to the lanes that it is about."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from muster.config.load import load_config
+from muster.config.location import find_config
+from muster.config.model import Config
+from muster.context import RunContext, detect, known_run
+from muster.plan.lanes import plan_lanes
+from muster.plan.model import Lane, Selection
+from muster.results.model import DEFAULT_FOLDER
+from muster.steps.state import LaneState, current_lane, state_root, stored_lanes
+
+
+@dataclass(frozen=True)
+class Planned:
+    config: Config
+    selection: Selection
+    context: RunContext
+    lanes: list[Lane]
+    out: Path
+    # Whether the run's id names a run that exists, and was not just made up.
+    run_is_known: bool
+
+
+def plan_new_run(selection: Selection, inputs: Mapping[str, str], out: Path | None = None) -> Planned:
+    config = load_config(Path.cwd())
+    context = detect(config.root, inputs)
+    lanes = plan_lanes(config, selection, context)
+    return Planned(config, selection, context, lanes, out or config.root / DEFAULT_FOLDER, known_run() is not None)
+
+
+def plan_earlier_run(
+    selection: Selection,
+    inputs: Mapping[str, str],
+    *,
+    run: str | None,
+    repo: str | None,
+    state: Path | None,
+    out: Path | None = None,
+) -> Planned:
+    """What the options leave open is taken from the state, where there is one."""
+    config = load_config(Path.cwd())
+    context = detect(config.root, inputs)
+    stored = [
+        each
+        for each in stored_lanes(state_root(config.root, state), run)
+        if selection.suite in (None, each.selection.suite) and selection.lane in (None, each.selection.lane)
+    ]
+    if stored:
+        newest = stored[0]
+        context = replace(newest.context, inputs={**newest.context.inputs, **inputs})
+        selection, out = replace(selection, local=selection.local or newest.selection.local), out or newest.out
+        if selection == Selection(local=selection.local):
+            selection = newest.selection
+    context = replace(context, run=run or context.run, repo=repo or context.repo)
+    lanes = plan_lanes(config, selection, context)
+    known = bool(run or known_run() or stored)
+    return Planned(config, selection, context, lanes, out or config.root / DEFAULT_FOLDER, known)
+
+
+def lane_under_way(state: Path | None, run: str | None = None) -> LaneState:
+    found = find_config(Path.cwd())
+    return current_lane(state_root(found[0] if found else Path.cwd(), state), run)

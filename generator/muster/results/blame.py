@@ -1,0 +1,94 @@
+"""Telling the rank at fault from its victims, by what each said. The order in which they ended proves nothing."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterable
+
+from muster.agent.events import RankEnded
+from muster.agent.stacks import readable_stack
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|ConnectionResetError|BrokenPipeError|Broken pipe"
+    r"|remote process exited|ncclRemoteError|NCCL communicator was aborted|collective operation timeout"
+    r"|DistNetworkError|DistStoreError|[Ff]ailed to recv, got 0 bytes|Socket Timeout|Timed out waiting \d+ms for"
+    r"|connectFullMesh failed|Gloo.* (Read|Write) error|Application timeout caused pair closure"
+    r"|coordination service|Shutdown barrier has failed|another task died"
+)
+_OUT_OF_MEMORY = re.compile(r"\b(OutOfMemoryError|MemoryError)\b|CUDA out of memory|RESOURCE_EXHAUSTED: Out of memory")
+_TRACEBACK = "Traceback (most recent call last)"
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGKILL)
+_LAST_LINES = 30
+
+
+def last_lines(tail: str, count: int = _LAST_LINES) -> str:
+    lines = [line for line in tail.rstrip().split("\n") if not line.startswith("Extension modules: ")]
+    return "\n".join(lines[-count:])
+
+
+def last_lines_of_crash(tail: str) -> str:
+    """Python's report of a fatal signal has the place first, and then dozens of the test runner's own frames."""
+    before, found, report = tail.rpartition("Fatal Python error")
+    if not found:
+        return last_lines(tail)
+    return last_lines(f"{last_lines(before, 5)}\n{readable_stack(found + report)}".strip(), 2 * _LAST_LINES)
+
+
+def first_error(tail: str) -> str:
+    """Of the last chain of tracebacks, the first: a clean-up that then misses its peers does not make a victim."""
+    tracebacks = tail.split(_TRACEBACK)[1:]
+    if not tracebacks:
+        return last_lines(tail)
+    index = len(tracebacks) - 1
+    while index and any(words in tracebacks[index - 1][-200:] for words in _CHAINED):
+        index -= 1
+    return tracebacks[index]
+
+
+def mentions_lost_peer(text: str) -> bool:
+    return bool(_LOST_PEER.search(text))
+
+
+def lost_a_peer(exit_code: int, tail: str) -> bool:
+    return _signal_of(exit_code) not in _CRASHES and mentions_lost_peer(first_error(tail))
+
+
+def raised_before_it_was_stopped(rank: RankEnded) -> bool:
+    """Its own traceback is the last thing that it printed, and then it hung on its way out."""
+    return rank.stopped and _TRACEBACK in last_lines(rank.tail) and not lost_a_peer(0, rank.tail)
+
+
+def ran_out_of_memory(rank: RankEnded) -> bool:
+    return rank.out_of_memory or bool(_OUT_OF_MEMORY.search(last_lines(rank.tail, 5)))
+
+
+def how_it_ended(exit_code: int) -> str:
+    if number := _signal_of(exit_code):
+        return f"was killed by {number.name}"
+    return f"exited with code {exit_code}"
+
+
+def named(ranks: Iterable[int], noun: str = "rank") -> str:
+    numbers = [str(rank) for rank in sorted(ranks)]
+    if len(numbers) == 1:
+        return f"{noun} {numbers[0]}"
+    if len(numbers) > 8:
+        return f"{noun}s {', '.join(numbers[:8])} and {len(numbers) - 8} more"
+    return f"{noun}s {', '.join(numbers[:-1])} and {numbers[-1]}"
+
+
+def stacks(ranks: Iterable[RankEnded]) -> str:
+    """Ranks that stood in the same place share an entry."""
+    places: dict[str, list[int]] = {}
+    for rank in sorted(ranks, key=lambda each: each.rank):
+        if rank.stack:
+            places.setdefault(re.sub(r" 0x[0-9a-f]+", "", rank.stack), []).append(rank.rank)
+    return "\n\n".join(f"Stack of {named(numbers)}:\n{stack}" for stack, numbers in places.items())
+
+
+def _signal_of(exit_code: int) -> signal.Signals | None:
+    """A shell reports a signal as 128 and its number."""
+    number = -exit_code if exit_code < 0 else exit_code - 128
+    return signal.Signals(number) if 0 < number < 16 else None

@@ -1,0 +1,88 @@
+"""delete-pool: removes what a run made, by its tags. It needs nothing from the earlier steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from muster import console, ownership
+from muster.agent.reasons import Reason
+from muster.agent.threads import for_each
+from muster.context import RunContext
+from muster.errors import InfrastructureError, MusterError
+from muster.files import remove_tree
+from muster.ownership import Tags, tag_value
+from muster.plan.model import Lane, Selection
+from muster.providers.protocol import Provider
+from muster.results.model import Cleanup
+from muster.steps.cleanup import remove
+from muster.steps.lane import providers_of
+from muster.steps.recording import record_cleanup
+from muster.steps.state import stored_lanes
+
+_WORST_FIRST: list[Cleanup] = ["failed", "kept", "requested", "deleted"]
+
+
+def run_tags(context: RunContext, suite: str | None = None, lane: str | None = None) -> Tags:
+    """Of any attempt: what an earlier one left is as much in the way."""
+    named = {ownership.RUN: context.run, ownership.SUITE: suite, ownership.LANE: lane}
+    return ownership.repo_tags(context.repo) | {key: tag_value(value) for key, value in named.items() if value}
+
+
+def is_narrowed(selection: Selection) -> bool:
+    return bool(selection.lane or selection.cells or selection.only)
+
+
+def delete_lanes(
+    lanes: Sequence[Lane],
+    context: RunContext,
+    out: Path,
+    *,
+    whole_suites: bool,
+    wait: bool,
+    force: bool = False,
+    seconds: float | None = None,
+    providers: Callable[[Lane], list[Provider]] = providers_of,
+) -> bool:
+    """All side by side; returns whether anything is being kept. Goes on past a failure, and then raises InfrastructureError."""
+    groups: dict[tuple[str, str, str | None], list[Lane]] = {}
+    for lane in lanes:
+        groups.setdefault((repr(lane.cluster), lane.suite, None if whole_suites else lane.id), []).append(lane)
+    outcomes: dict[tuple[str, str, str | None], list[Cleanup]] = {key: [] for key in groups}
+    errors: list[Exception] = []
+
+    def delete(task: tuple[tuple[str, str, str | None], Provider]) -> None:
+        key, provider = task
+        try:
+            outcomes[key].append(remove(provider, run_tags(context, *key[1:]), wait=wait, force=force, seconds=seconds))
+        except Exception as error:
+            outcomes[key].append("failed")
+            errors.append(error)
+
+    tasks = []
+    for key, members in groups.items():
+        together = Lane(members[0].id, tuple(cell for lane in members for cell in lane.cells))
+        try:
+            tasks += [(key, provider) for provider in providers(together)]
+        except MusterError as error:
+            outcomes[key].append("failed")
+            errors.append(error)
+    for_each(tasks, delete)
+    console.phase(None)
+    for key, members in groups.items():
+        for cell in (cell for lane in members for cell in lane.cells):
+            record_cleanup(out, cell, context, min(outcomes[key], key=_WORST_FIRST.index))
+    if errors:
+        raise next((each for each in errors if not isinstance(each, MusterError)), _failure(errors))
+    return any("kept" in each for each in outcomes.values())
+
+
+def forget(lanes: Sequence[Lane], context: RunContext, states: Path) -> None:
+    """The state holds logs in which secrets are not masked."""
+    for state in stored_lanes(states, context.run):
+        if any(lane.id == state.selection.lane for lane in lanes):
+            remove_tree(state.folder)
+
+
+def _failure(errors: list[Exception]) -> InfrastructureError:
+    return InfrastructureError(Reason.PROVIDER, "\n".join(dict.fromkeys(map(str, errors))))

@@ -1,0 +1,92 @@
+"""One lane as a step sees it: its plan, its state, and the way to its nodes."""
+
+from __future__ import annotations
+
+import time
+from functools import cached_property
+from pathlib import Path
+
+from muster.backends.protocol import Backend, Launch, Payload, Placement
+from muster.config.load import load_config
+from muster.config.model import LOCAL_CLUSTER, Config
+from muster.jobfiles.model import RunnerScript
+from muster.ownership import digest
+from muster.plan.lanes import plan_lanes
+from muster.plan.model import Cell, Lane
+from muster.providers import open_provider
+from muster.providers.protocol import Access, Provider, Shape
+from muster.steps import launches
+from muster.steps.payload import pack
+from muster.steps.pooling import Pool
+from muster.steps.retrying import patiently
+from muster.steps.state import LaneState
+
+
+class LaneRun:
+    def __init__(self, config: Config, lane: Lane, state: LaneState) -> None:
+        self.config, self.lane, self.state = config, lane, state
+        self.owner = launches.owner_of(lane, state.context)
+        self.provider = open_provider(lane.cluster)
+
+    @classmethod
+    def resume(cls, state: LaneState) -> LaneRun:
+        config = load_config(state.root)
+        return cls(config, plan_lanes(config, state.selection, state.context)[0], state)
+
+    @cached_property
+    def access(self) -> Access:
+        return patiently(self.provider.cluster.connect)
+
+    @cached_property
+    def pool(self) -> Pool | None:
+        """None on nodes that are already there."""
+        pools, node_type = self.provider.pools, self.lane.node_type
+        if pools is None or not node_type.machines:
+            return None
+        return Pool(pools, Shape(node_type, self.lane.cells[0].job.nodes), self.owner, self.state.folder)
+
+    @property
+    def placement(self) -> Placement:
+        return self.pool.request.placement if self.pool else launches.existing_nodes(self.lane.cells[0])
+
+    def remaining(self) -> list[Cell]:
+        return [cell for cell in self.lane.cells if cell.id in self.state.remaining]
+
+    def results_of(self, cell: Cell) -> Path:
+        return self.state.out / cell.id
+
+    def access_for(self, cell: Cell) -> Access:
+        return open_provider(LOCAL_CLUSTER).cluster.connect() if runs_on_runner(cell) else self.access
+
+    def backend_for(self, cell: Cell) -> Backend:
+        return self.access_for(cell).backend(cell.job.workload)
+
+    def launch_of(self, cell: Cell) -> Launch:
+        """Its current submission."""
+        state = self.state
+        name = launches.job_name(cell, self.owner, state.progress.submission)
+        folder = state.folder / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return launches.build_launch(
+            cell, self.owner, self.placement, name=name, now=time.time(), token=state.token, root=state.root, folder=folder
+        )
+
+    def payload_for(self, cell: Cell) -> Payload:
+        state, checkout = self.state, cell.job.settings.checkout
+        key = digest(repr(checkout))
+        if key not in state.payloads:
+            packed = pack(state.root, checkout, state.folder, exclude=[state.out, state.folder.parent])
+            state.payloads[key] = (str(packed.path), packed.size, packed.sha256)
+            state.save()
+        path, size, sha256 = state.payloads[key]
+        return Payload(Path(path), size, sha256)
+
+
+def runs_on_runner(cell: Cell) -> bool:
+    return isinstance(cell.job.workload, RunnerScript)
+
+
+def providers_of(lane: Lane, opened: Provider | None = None) -> list[Provider]:
+    """All that can hold something of the lane's."""
+    also_here = any(map(runs_on_runner, lane.cells)) and lane.cluster.provider != LOCAL_CLUSTER.provider
+    return [opened or open_provider(lane.cluster), *([open_provider(LOCAL_CLUSTER)] if also_here else [])]

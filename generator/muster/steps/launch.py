@@ -1,0 +1,43 @@
+"""launch-job: submits the cell whose turn it is."""
+
+from __future__ import annotations
+
+from muster import console
+from muster.agent.events import Submitted
+from muster.steps.create import await_pool
+from muster.steps.lane import LaneRun, runs_on_runner
+from muster.steps.launches import check_secrets, with_variables
+from muster.steps.mirror import Mirror
+from muster.steps.retrying import patiently
+
+
+def launch_job(run: LaneRun) -> None:
+    """Does not wait for the pool, so that each node pulls its image as it joins. Safe to repeat."""
+    progress = run.state.progress
+    check_secrets(run.remaining())
+    if progress.submitted or not run.remaining():
+        return
+    cell = run.remaining()[0]
+    payload = run.payload_for(cell)
+    if runs_on_runner(cell):
+        await_pool(run)
+    launch = run.launch_of(cell)
+    if runs_on_runner(cell):
+        variables = patiently(lambda: run.access.environment(run.placement, launch.folder))
+        launch = with_variables(launch, {"MUSTER_POOL_NODES": str(cell.job.nodes.max), **variables})
+    for note in cell.job.notes if not progress.earlier_tries else ():
+        console.notice(note)
+
+    spec = launch.spec
+    Mirror(launch.folder).emit(
+        Submitted(
+            spec.max_nodes,
+            elastic=spec.elastic,
+            controlled=not spec.roles,
+            pytest=any(role.pytest for role in spec.roles),
+            allow_no_tests=cell.job.settings.allow_no_tests,
+        )
+    )
+    patiently(lambda: run.backend_for(cell).submit(launch, payload))
+    progress.submitted, progress.pool = True, run.pool.request.name if run.pool else ""
+    run.state.save()

@@ -1,0 +1,64 @@
+"""All five steps, for each lane in turn."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from muster import console
+from muster.config.model import Config
+from muster.context import RunContext
+from muster.errors import Abandoned, InfrastructureError
+from muster.files import remove_tree
+from muster.plan.cost import check_budget
+from muster.plan.model import Lane, Selection
+from muster.providers import open_provider
+from muster.results.merging import merge_coverage
+from muster.results.model import worst_exit_code
+from muster.results.report import report
+from muster.steps.create import create_pool, open_lane
+from muster.steps.delete import delete_lanes, is_narrowed
+from muster.steps.guard import guarded
+from muster.steps.launches import check_secrets
+from muster.steps.signals import cancellable
+from muster.steps.wait import wait_for_jobs
+
+
+def run_lanes(config: Config, lanes: list[Lane], selection: Selection, context: RunContext, states: Path, out: Path) -> int:
+    """Returns the exit code."""
+    cells = [cell for lane in lanes for cell in lane.cells]
+    check_budget(config, lanes)
+    check_secrets(cells)
+    for lane in lanes:
+        open_provider(lane.cluster)  # a missing extra shows before the first lane is paid for
+    with cancellable():
+        codes = [_run_lane(config, lane, selection, context, states, out) for lane in lanes]
+        ids = [cell.id for cell in cells]
+        # Pools take minutes to go, so the results are merged meanwhile.
+        codes.append(merge_coverage(config.root, out, ids, partial=is_narrowed(selection)))
+        with_pools = [lane for lane in lanes if lane.node_type.machines]
+        codes.append(_delete(with_pools, context, out, wait=True))
+    return worst_exit_code([*codes, report(config.root, out, ids)])
+
+
+def _run_lane(config: Config, lane: Lane, selection: Selection, context: RunContext, states: Path, out: Path) -> int:
+    run = open_lane(config, lane, selection, context, states, out)
+    code = 0
+    try:
+        with guarded(run):
+            create_pool(run, wait=False)
+            wait_for_jobs(run)
+            code = _delete([lane], context, out, wait=not lane.node_type.machines)
+    except Abandoned:
+        _delete([lane], context, out, wait=not lane.node_type.machines)
+    finally:
+        remove_tree(run.state.folder)
+    return code
+
+
+def _delete(lanes: list[Lane], context: RunContext, out: Path, *, wait: bool) -> int:
+    try:
+        delete_lanes(lanes, context, out, whole_suites=False, wait=wait)
+    except InfrastructureError as error:
+        console.error(str(error))
+        return error.exit_code
+    return 0

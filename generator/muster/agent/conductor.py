@@ -28,7 +28,7 @@ class Conductor:
         self._began: float | None = None
         self._launch: Launch | None = None
         self._order: Message = {}
-        self._port: socket.socket | None = None
+        self._ports: list[socket.socket] = []
         self._groups = (f"launch-{number}" for number in itertools.count(1))
         self._session = Session(0)
         self._abandoned = False
@@ -107,15 +107,16 @@ class Conductor:
         else:
             self._launch = FixedLaunch(self._crew, group)
             self._emit(Launched(group, spec.world_size))
-        earlier, self._port = self._port, reserve_port(spec.seat.address)
-        if earlier:
-            earlier.close()
+        earlier, self._ports = self._ports, [reserve_port(spec.seat.address) for _ in range(2)]
+        for claim in earlier:
+            claim.close()
         self._last_output = time.monotonic()
         self._order = {
             "type": "launch",
             "group": group,
             "hosts": self._hosts(),
-            "port": self._port.getsockname()[1],
+            "port": self._ports[0].getsockname()[1],
+            "spare_port": self._ports[1].getsockname()[1],
             "session": self._session.index,
             "done": list(self._session.done),
         }

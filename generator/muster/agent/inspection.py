@@ -122,4 +122,3 @@ class Inspector:
             "packages": sorted(set(packages)),
             "omit": [f"{_HOOKS}/*"],
         }
-

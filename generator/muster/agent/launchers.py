@@ -30,7 +30,7 @@ class Launcher:
         self._lock = threading.Lock()
         self._closed = False
         self.ranks: list[Rank] = []
-        self._env = {**site.env, "MUSTER_HOSTS": ",".join(order["hosts"])}
+        self._env = {**site.env, "MUSTER_HOSTS": ",".join(order["hosts"]), "MUSTER_PORT": str(order["spare_port"])}
 
     def start(self) -> None:
         spec, order = self._site.spec, self._order

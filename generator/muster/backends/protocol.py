@@ -41,6 +41,8 @@ class Launch:
     placement: Placement
     spec: Spec
     folder: Path
+    # What the lane's next cell needs, for a backend that can fetch it meanwhile.
+    next_image: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import click
 
 from muster import __version__
 from muster.cli import commands
+from muster.steps.signals import cancellable
 
 
 class _Commands(click.Group):
@@ -42,7 +43,8 @@ def muster(directory: Path | None) -> None:
 
 def main() -> None:
     try:
-        muster(prog_name="muster")
+        with cancellable():
+            muster(prog_name="muster")
     except SystemExit:
         raise
     except BaseException as error:

@@ -12,12 +12,12 @@ import click
 Command = Callable[..., None]
 
 
-def _pairs(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[tuple[str, str]]:
-    pairs = [value.partition("=") for value in values]
-    for name, equals, _ in pairs:
+def pairs(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[tuple[str, str]]:
+    split = [value.partition("=") for value in values]
+    for name, equals, _ in split:
         if not (name and equals):
             raise click.BadParameter(f"{name!r} is not of the form {parameter.metavar}")
-    return [(name, value) for name, _, value in pairs]
+    return [(name, value) for name, _, value in split]
 
 
 def _duration(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
@@ -31,10 +31,10 @@ def _duration(context: click.Context, parameter: click.Parameter, value: str | N
 
 _SELECTING = [
     click.argument("suite", required=False),
-    click.option("--only", multiple=True, metavar="AXIS=VALUE", callback=_pairs, help="Only cells with this value."),
+    click.option("--only", multiple=True, metavar="AXIS=VALUE", callback=pairs, help="Only cells with this value."),
     click.option("--cell", "cells", multiple=True, metavar="ID", help="Only this cell."),
     click.option("--lane", metavar="ID", help="Only this lane."),
-    click.option("--input", "inputs", multiple=True, metavar="NAME=VALUE", callback=_pairs, help="A suite's input."),
+    click.option("--input", "inputs", multiple=True, metavar="NAME=VALUE", callback=pairs, help="A suite's input."),
     click.option("--local", is_flag=True, help="Rehearse on this machine, whatever the node type."),
     click.option("--keep", metavar="DURATION", callback=_duration, help="Hold a failed job's nodes, as in 30m."),
 ]
@@ -47,7 +47,7 @@ def selecting(command: Command) -> Command:
     def with_selection(*, only: list[tuple[str, str]], inputs: list[tuple[str, str]], **given: Any) -> None:
         from muster.plan.model import Selection
 
-        chosen = {name: given.pop(name) or None for name in ("suite", "lane")}
+        chosen: dict[str, Any] = {name: given.pop(name) or None for name in ("suite", "lane")}
         chosen |= {name: given.pop(name) for name in ("cells", "local", "keep")}
         selection = Selection(only=tuple(only), **chosen)
         command(selection=selection, inputs=dict(inputs), **given)
@@ -72,9 +72,13 @@ state = click.option(
 
 
 run_id = click.option(
-    "--run", metavar="ID", help="The run's id.  [default: MUSTER_RUN, GITHUB_RUN_ID, else the newest in the state folder]"
+    "--run",
+    metavar="ID",
+    help="The run's id.  [default: MUSTER_RUN, GITHUB_RUN_ID, else the newest in the state folder]",
 )
 
 repo_id = click.option(
     "--repo", metavar="ID", help="GitHub's numeric id of the repository, to reach a workflow's run from elsewhere."
 )
+
+_pairs = pairs

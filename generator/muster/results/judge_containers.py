@@ -21,12 +21,14 @@ def judge_containers(evidence: Evidence) -> Verdict:
     for (node, name), number in numbers.items():
         end = ends.get((node, name))
         status = _status(number, end, cause)
-        ranks.append(RankResult(number, node, end and end.exit_code, status, logs.get((node, name), ""), name))
+        ranks.append(RankResult(number, node, end.exit_code if end else None, status, logs.get((node, name), ""), name))
     return Verdict(cause, ranks)
 
 
 def _cause(evidence: Evidence, failed: dict[int, ContainerEnded]) -> Cause:
-    faults = sorted(evidence.decisive_faults(), key=lambda fault: (fault.reason is not Reason.CANCELLED, not fault.gone))
+    faults = sorted(
+        evidence.decisive_faults(), key=lambda fault: (fault.reason is not Reason.CANCELLED, not fault.gone)
+    )
     if outranking := [fault for fault in faults if fault.reason.outcome is not Outcome.TIMED_OUT]:
         return Cause.of(outranking[0])
     suspects = {number: end for number, end in failed.items() if not blame.lost_a_peer(end.exit_code, end.tail)}

@@ -38,7 +38,9 @@ def failure_of(evidence: Evidence, group: str) -> Cause | None:
         return Cause(Reason.EARLY_EXIT, message, excerpt, numbers, group)
     if not failed:
         return None
-    message = f"{blame.named(each.rank for each in failed)} lost a peer or timed out waiting for one; the cause is unknown"
+    message = (
+        f"{blame.named(each.rank for each in failed)} lost a peer or timed out waiting for one; the cause is unknown"
+    )
     return Cause(Reason.EXIT_CODE, message, others_were, group=group)
 
 
@@ -55,7 +57,9 @@ def rank_results(evidence: Evidence, cause: Cause) -> list[RankResult]:
     for start in sorted((each for each in starts if each.group == group), key=lambda each: each.rank):
         end = ended.get(start.rank)
         status = _status(start.rank, end, cause)
-        results.append(RankResult(start.rank, start.node, end and end.exit_code, status, f"logs/rank-{start.rank}.log"))
+        results.append(
+            RankResult(start.rank, start.node, end.exit_code if end else None, status, f"logs/rank-{start.rank}.log")
+        )
     return results
 
 

@@ -14,6 +14,7 @@ from muster.config.model import Config
 from muster.context import RunContext
 from muster.errors import InfrastructureError
 from muster.files import remove_tree
+from muster.pipeline import hooks
 from muster.plan.model import Lane, Selection
 from muster.providers.protocol import Pending
 from muster.steps.lane import LaneRun
@@ -24,7 +25,9 @@ from muster.steps.state import LaneState, lane_folder
 from muster.steps.sweep import sweep_expired
 
 
-def open_lane(config: Config, lane: Lane, selection: Selection, context: RunContext, states: Path, out: Path) -> LaneRun:
+def open_lane(
+    config: Config, lane: Lane, selection: Selection, context: RunContext, states: Path, out: Path
+) -> LaneRun:
     """Creates nothing but the state. Results of other runs go, so that no old pass can stand in for this one."""
     check_secrets(lane.cells)
     to_run = [cell for cell in lane.cells if not passed_in_earlier_attempt(out, cell, context)]
@@ -44,7 +47,9 @@ def open_lane(config: Config, lane: Lane, selection: Selection, context: RunCont
 def create_pool(run: LaneRun, *, wait: bool) -> None:
     if not run.remaining():
         return
+    run.pin_images()
     until_done(lambda: run.provider.cluster.ensure(run.owner))
+    hooks.ready_lane(run.state.root, run.lane, run.provider, run.state.context, run.owner)
     for cell in run.remaining():
         patiently(functools.partial(run.backend_for(cell).check, run.launch_of(cell)))
     run.state.progress.phase_began = time.time()
@@ -60,12 +65,15 @@ def create_pool(run: LaneRun, *, wait: bool) -> None:
 
 def pool_is_ready(run: LaneRun) -> bool:
     """May fall back to another pool. Raises InfrastructureError once `start-timeout` has passed."""
+    run.check_cancelled()
     progress = run.state.progress
     if run.pool and isinstance(state := run.pool.poll(), Pending):
         what, limit = run.pool.request.description, run.remaining()[0].job.settings.start_timeout
         why = f": {state.message}" if state.message else ""
         if time.time() - progress.phase_began > limit:
-            raise InfrastructureError(Reason.START_TIMEOUT, f"{what} was not ready within `start-timeout` ({limit:g}s){why}")
+            raise InfrastructureError(
+                Reason.START_TIMEOUT, f"{what} was not ready within `start-timeout` ({limit:g}s){why}"
+            )
         console.phase(f"waiting for {what}{why}")
         return False
     return True

@@ -44,7 +44,7 @@ def delete_lanes(
     seconds: float | None = None,
     providers: Callable[[Lane], list[Provider]] = providers_of,
 ) -> bool:
-    """All side by side; returns whether anything is being kept. Goes on past a failure, and then raises InfrastructureError."""
+    """All side by side, and on past a failure, which is raised at the end. Returns whether anything is kept."""
     groups: dict[tuple[str, str, str | None], list[Lane]] = {}
     for lane in lanes:
         groups.setdefault((repr(lane.cluster), lane.suite, None if whole_suites else lane.id), []).append(lane)

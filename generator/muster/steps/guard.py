@@ -104,7 +104,9 @@ def _request_deletion(run: LaneRun, seconds: float) -> bool:
 def _abandon(run: LaneRun, fault: Fault) -> bool:
     """Returns whether the deletion was accepted."""
     console.phase(None)
-    deleted = _request_deletion(run, _SECONDS_AFTER_SIGNAL if fault.reason is Reason.CANCELLED else _SECONDS_AFTER_ERROR)
+    deleted = _request_deletion(
+        run, _SECONDS_AFTER_SIGNAL if fault.reason is Reason.CANCELLED else _SECONDS_AFTER_ERROR
+    )
     for position, cell in enumerate(run.remaining()):
         mirror = Mirror(run.state.folder / job_name(cell, run.owner, run.state.progress.submission))
         evidence = Evidence([fault, *mirror.new_events()])

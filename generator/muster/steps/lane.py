@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from muster.backends.protocol import Backend, Launch, Payload, Placement
 from muster.config.load import load_config
 from muster.config.model import LOCAL_CLUSTER, Config
-from muster.jobfiles.model import RunnerScript
+from muster.errors import Cancelled
+from muster.jobfiles.model import AgentJob, RunnerScript
 from muster.ownership import digest
+from muster.pipeline import hooks
 from muster.plan.lanes import plan_lanes
 from muster.plan.model import Cell, Lane
 from muster.providers import open_provider
@@ -27,11 +31,23 @@ class LaneRun:
         self.config, self.lane, self.state = config, lane, state
         self.owner = launches.owner_of(lane, state.context)
         self.provider = open_provider(lane.cluster)
+        # For a caller that runs the steps in a thread, which no signal reaches.
+        self.cancelled = threading.Event()
 
     @classmethod
     def resume(cls, state: LaneState) -> LaneRun:
         config = load_config(state.root)
-        return cls(config, plan_lanes(config, state.selection, state.context)[0], state)
+        run = cls(config, plan_lanes(config, state.selection, state.context)[0], state)
+        if state.remaining:
+            run.pin_images()
+        return run
+
+    def pin_images(self) -> None:
+        self.lane = hooks.with_images(self.state.root, self.lane, self.state.context, self.state.folder)
+
+    def check_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled
 
     @cached_property
     def access(self) -> Access:
@@ -67,15 +83,30 @@ class LaneRun:
         name = launches.job_name(cell, self.owner, state.progress.submission)
         folder = state.folder / name
         folder.mkdir(parents=True, exist_ok=True)
-        return launches.build_launch(
-            cell, self.owner, self.placement, name=name, now=time.time(), token=state.token, root=state.root, folder=folder
+        launch = launches.build_launch(
+            cell,
+            self.owner,
+            self.placement,
+            name=name,
+            now=time.time(),
+            token=state.token,
+            root=state.root,
+            folder=folder,
         )
+        later = [each.job.workload for each in self.remaining()[1:]]
+        return replace(launch, next_image=next((each.image for each in later if isinstance(each, AgentJob)), None))
 
     def payload_for(self, cell: Cell) -> Payload:
         state, checkout = self.state, cell.job.settings.checkout
         key = digest(repr(checkout))
         if key not in state.payloads:
-            packed = pack(state.root, checkout, state.folder, exclude=[state.out, state.folder.parent])
+            packed = pack(
+                state.root,
+                checkout,
+                state.folder,
+                exclude=[state.out, state.folder.parent],
+                extra=hooks.outputs(self.lane),
+            )
             state.payloads[key] = (str(packed.path), packed.size, packed.sha256)
             state.save()
         path, size, sha256 = state.payloads[key]

@@ -77,7 +77,9 @@ class Mirror:
                     self._verify(node, frame)
             except (OSError, ValueError) as error:
                 self._refused.add(node)
-                self._emit(Fault(Reason.NO_EVIDENCE, f"the files of node {node} cannot be kept: {error}", node, gone=True))
+                self._emit(
+                    Fault(Reason.NO_EVIDENCE, f"the files of node {node} cannot be kept: {error}", node, gone=True)
+                )
 
     def _emit(self, event: Event) -> None:
         if self.folder.is_dir():

@@ -60,7 +60,9 @@ def enter_node(
     lanes: Sequence[Lane], context: RunContext, root: Path, rank: int, command: list[str], run_is_known: bool
 ) -> int:
     """The job is found by its tags, so this works from any machine that can reach the cluster."""
-    found = {launch.name: (backend, launch) for lane in lanes for backend, launch in _jobs(lane, context, root, run_is_known)}
+    found = {
+        launch.name: (backend, launch) for lane in lanes for backend, launch in _jobs(lane, context, root, run_is_known)
+    }
     if not found:
         raise BadInput("no job is running or being kept. Set `keep`, or pass --keep, to hold a failed job's nodes")
     if len(found) > 1:

@@ -45,7 +45,9 @@ def record(run: LaneRun, cell: Cell, verdict: Verdict, evidence: Evidence) -> Ce
         notes=[hide(note) for note in verdict.notes],
         earlier_tries=progress.earlier_tries,
         flaky=cause.reason is Reason.OK and any(not Reason(each).may_pass_on_retry for each in progress.earlier_tries),
-        versions={name: version for ready in evidence.all(events.NodeReady) for name, version in ready.versions.items()},
+        versions={
+            name: version for ready in evidence.all(events.NodeReady) for name, version in ready.versions.items()
+        },
         measured=coverage is not None and bool(verdict.ranks),
         checkouts=sorted({start.checkout for start in evidence.all(events.NodeStarted)}),
         unmeasured=_unmeasured(verdict, evidence) if coverage and not coverage.after_marker else {},
@@ -93,7 +95,9 @@ def _unmeasured(verdict: Verdict, evidence: Evidence) -> dict[str, str]:
     ends = evidence.all(events.RankEnded)
     measured = {end.rank for end in ends if not end.unmeasured}
     why = {end.rank: end.unmeasured for end in ends if end.rank not in measured}
-    why |= {rank.rank: "its node's files did not arrive" for rank in verdict.ranks if rank.node not in evidence.collected}
+    why |= {
+        rank.rank: "its node's files did not arrive" for rank in verdict.ranks if rank.node not in evidence.collected
+    }
     return {str(rank): reason for rank, reason in sorted(why.items())}
 
 

@@ -9,6 +9,7 @@ from muster.config.model import Config
 from muster.context import RunContext
 from muster.errors import Abandoned, InfrastructureError
 from muster.files import remove_tree
+from muster.pipeline import hooks
 from muster.plan.cost import check_budget
 from muster.plan.model import Lane, Selection
 from muster.providers import open_provider
@@ -23,14 +24,16 @@ from muster.steps.signals import cancellable
 from muster.steps.wait import wait_for_jobs
 
 
-def run_lanes(config: Config, lanes: list[Lane], selection: Selection, context: RunContext, states: Path, out: Path) -> int:
+def run_lanes(
+    config: Config, lanes: list[Lane], selection: Selection, context: RunContext, states: Path, out: Path
+) -> int:
     """Returns the exit code."""
     cells = [cell for lane in lanes for cell in lane.cells]
     check_budget(config, lanes)
     check_secrets(cells)
     for lane in lanes:
         open_provider(lane.cluster)  # a missing extra shows before the first lane is paid for
-    with cancellable():
+    with cancellable(), hooks.whole_run(config.root, lanes, context):
         codes = [_run_lane(config, lane, selection, context, states, out) for lane in lanes]
         ids = [cell.id for cell in cells]
         # Pools take minutes to go, so the results are merged meanwhile.

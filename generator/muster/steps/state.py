@@ -98,5 +98,7 @@ def stored_lanes(states: Path, run: str | None = None) -> list[LaneState]:
 
 def current_lane(states: Path, run: str | None = None) -> LaneState:
     if not (lanes := stored_lanes(states, run)):
-        raise BadInput("no run is under way here. Start one with `muster pool create`, and give each step the same --state")
+        raise BadInput(
+            "no run is under way here. Start one with `muster pool create`, and give each step the same --state"
+        )
     return lanes[0]

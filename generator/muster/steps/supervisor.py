@@ -43,14 +43,12 @@ class Supervisor:
         self._mirror.emit(event)
         self.follow(0)
 
-    def any_node_started(self) -> bool:
-        return bool(self.evidence.started or self.evidence.all(events.ContainerStarted))
-
     def settled(self) -> bool:
         return is_settled(self.evidence)
 
-    def until_settled(self) -> None:
+    def until_settled(self, check_cancelled: Callable[[], None]) -> None:
         while not self.settled():
+            check_cancelled()
             self._show_phase()
             self._enforce_deadlines()
             self.follow(0.25)
@@ -63,12 +61,12 @@ class Supervisor:
         self.evidence.add(event)
 
     def _reached(self) -> str:
-        seen = self.evidence.all
-        if seen(events.NodeEnded) and not (self.evidence.job.controlled or self.evidence.job.elastic):
+        evidence = self.evidence
+        if evidence.all(events.NodeEnded) and not (evidence.job.controlled or evidence.job.elastic):
             return "collect"
-        if seen(events.RankStarted) or seen(events.ContainerStarted):
+        if evidence.all(events.RankStarted) or evidence.all(events.ContainerStarted):
             return "run"
-        return "setup" if seen(events.Gathered) else "start"
+        return "setup" if evidence.all(events.Gathered) else "start"
 
     def _show_phase(self) -> None:
         if _PHASES.index(reached := self._reached()) > _PHASES.index(self._phase):

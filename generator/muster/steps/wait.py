@@ -91,7 +91,7 @@ def _watch(run: LaneRun, cell: Cell) -> tuple[Mirror, Evidence] | None:
                 if ready:
                     enter("start")
                 supervisor.follow(0 if ready else 0.1)
-            supervisor.until_settled()
+            supervisor.until_settled(run.check_cancelled)
     console.phase(None)
     enter("collect")
     return mirror, supervisor.evidence

@@ -39,7 +39,7 @@ def start(encoded: str) -> Callable[[bool], None]:
     finally:
         os.chdir(here)
 
-    lock = _thread.RLock()  # type: ignore[attr-defined]
+    lock = _thread.RLock()
 
     def save(also_others: bool) -> None:
         # pytest-cov or `coverage run` pause this measurement while theirs is on.
@@ -50,7 +50,7 @@ def start(encoded: str) -> Callable[[bool], None]:
 
     def unlock_in_child() -> None:
         nonlocal lock
-        lock = _thread.RLock()  # type: ignore[attr-defined]
+        lock = _thread.RLock()
 
     real_exit = os._exit
 

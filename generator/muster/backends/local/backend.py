@@ -43,14 +43,17 @@ class LocalBackend:
             return
         job.remove()  # what an interrupted call left
         job.tag(launch.tags)
-        job.shared.mkdir()
+        variables = {}
+        if launch.cell.job.settings.shared is not None:
+            job.shared.mkdir()
+            variables["MUSTER_SHARED"] = str(job.shared)
         nodes = [job.node(number) for number in range(launch.spec.max_nodes)]
         _unpack(payload, nodes)
         with listen_on("127.0.0.1", 0) as hub:
             for number, node in enumerate(nodes):
                 seat = Seat(number, hub_port=hub.getsockname()[1], hub_fd=None if number else hub.fileno())
                 node.spec.write_bytes(replace(launch.spec, seat=seat, linger=0).to_json())
-                _start_agent(job, node, hub if number == 0 else None)
+                _start_agent(node, variables, hub if number == 0 else None)
         (job.folder / "submitted").touch()
 
     @contextmanager
@@ -89,11 +92,11 @@ def _unpack(payload: Payload, nodes: list[Layout]) -> None:
             raise InfrastructureError(Reason.PROVIDER, f"could not copy the checkout for a local node: {complaint}")
 
 
-def _start_agent(job: LocalJob, node: Layout, hub: socket.socket | None) -> None:
+def _start_agent(node: Layout, variables: dict[str, str], hub: socket.socket | None) -> None:
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     # The machine's own name may not resolve, or not to an address that is up.
     env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    env |= {NODE_MARK: str(node.root), "MUSTER_SHARED": str(job.shared)}
+    env |= {NODE_MARK: str(node.root), **variables}
     with life_sign(node).open("wb") as sign, (node.root / "agent.log").open("wb") as log:
         fcntl.flock(sign, fcntl.LOCK_EX)
         agent = subprocess.Popen(

@@ -65,8 +65,8 @@ def delete(
     """Delete a run's jobs and pools, found by their tags. Safe to repeat."""
     from muster import console
     from muster.cli.planning import plan_earlier_run
+    from muster.pipeline import hooks
     from muster.steps.delete import delete_lanes, forget, is_narrowed
-    from muster.steps.signals import cancellable
     from muster.steps.state import state_root
 
     plan = plan_earlier_run(selection, inputs, run=run, repo=repo, state=state, out=out)
@@ -74,8 +74,11 @@ def delete(
         console.info("no run is under way here. `muster pool list` shows what exists, and --run names one to delete")
         return
     whole = not is_narrowed(plan.selection)
-    with cancellable():
+    try:
         kept = delete_lanes(plan.lanes, plan.context, plan.out, whole_suites=whole, wait=not no_wait, force=force)
+    finally:
+        if whole:
+            hooks.end_run(plan.config.root, plan.lanes, plan.context, wait=not no_wait, force=force)
     if not (kept or no_wait):
         forget(plan.lanes, plan.context, state_root(plan.config.root, state))
 

@@ -7,11 +7,13 @@ import sys
 from muster.action.inputs import Inputs
 from muster.action.steps import STEPS, prepare
 from muster.cli.failure import explain
+from muster.steps.signals import cancellable
 
 try:
     inputs = Inputs()
     prepare(inputs)
-    sys.exit(STEPS[sys.argv[1]](inputs))
+    with cancellable():
+        sys.exit(STEPS[sys.argv[1]](inputs))
 except SystemExit:
     raise
 except BaseException as error:

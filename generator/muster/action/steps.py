@@ -11,6 +11,8 @@ from muster import cli, context
 from muster.action import gate, planning
 from muster.action.inputs import Inputs
 from muster.action.install import add_extras
+from muster.cli.failure import explain
+from muster.cli.planning import lane_under_way
 from muster.config.load import load_config
 from muster.console.github import set_outputs
 from muster.errors import BadInput
@@ -28,8 +30,6 @@ def prepare(inputs: Inputs) -> None:
         os.environ["MUSTER_IMAGES"] = os.path.abspath(images)
     if state := inputs.text("state"):
         os.environ["MUSTER_STATE"] = os.path.abspath(state)
-    elif temporary := os.environ.get("RUNNER_TEMP"):
-        os.environ.setdefault("MUSTER_STATE", f"{temporary}/muster-state")
 
 
 def _muster(*arguments: str) -> int:
@@ -38,6 +38,8 @@ def _muster(*arguments: str) -> int:
         cli.muster(arguments, prog_name="muster")
     except SystemExit as end:
         return int(end.code or 0)
+    except BaseException as error:
+        return explain(error)
     return 0
 
 
@@ -61,11 +63,7 @@ def _no_wait(inputs: Inputs) -> list[str]:
 
 def _judged(results: Path, *arguments: str) -> int:
     """Runs the command, and sets `verdict` to the worst of the cells that it has judged."""
-    try:
-        code = _muster(*arguments)
-    except BaseException:
-        set_outputs({"verdict": "", "results": results})
-        raise
+    code = _muster(*arguments)
     cells = [CellResult.read(path) for path in results.glob(f"*/{FILE_NAME}")]
     worst = next((cell for cell in cells if exit_code([cell]) == code and cell.verdict != "passed"), None)
     by_code = {0: "passed", 1: "failed", 3: "infrastructure", 130: "cancelled"}
@@ -100,7 +98,8 @@ def launch_job(inputs: Inputs) -> int:
 
 
 def stream_logs(inputs: Inputs) -> int:
-    return _judged(Path(DEFAULT_FOLDER).resolve(), "job", "wait")
+    state = os.environ.get("MUSTER_STATE")
+    return _judged(lane_under_way(Path(state) if state else None).out, "job", "wait")
 
 
 def delete_pool(inputs: Inputs) -> int:

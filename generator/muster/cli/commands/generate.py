@@ -1,3 +1,5 @@
+"""muster generate"""
+
 from __future__ import annotations
 
 import sys
@@ -8,16 +10,28 @@ import click
 
 @click.command("generate")
 @click.option("--check", is_flag=True, help="Write nothing; print what would change, and exit 1 if anything would.")
-def command(check: bool) -> None:
+@click.option(
+    "--format",
+    "system",
+    type=click.Choice(["github", "argo"]),
+    default="github",
+    show_default=True,
+    help="GitHub workflows in .github/workflows, or Argo Workflows in .argo.",
+)
+def command(check: bool, system: str) -> None:
     """Write each suite's workflow, and the sweeper's."""
     from muster import __version__, console
     from muster.config.load import load_config
     from muster.workflows import tree
-    from muster.workflows.github import github_changes
     from muster.workflows.pins import VENDORED
 
+    if system == "argo":
+        from muster.workflows.argo import argo_changes as changes_for
+    else:
+        from muster.workflows.github import github_changes as changes_for
+
     config = load_config(Path.cwd())
-    changes = github_changes(config)
+    changes = changes_for(config)
     if not check:
         tree.apply(config.root, changes)
     copied = [change for change in changes if change.path.startswith(f"{VENDORED}/")]
@@ -31,5 +45,6 @@ def command(check: bool) -> None:
     if not changes:
         console.info("the generated files are up to date")
     elif check:
-        console.error("the generated files are stale; run `muster generate`, and commit the result")
+        again = "muster generate" + ("" if system == "github" else f" --format {system}")
+        console.error(f"the generated files are stale; run `{again}`, and commit the result")
         sys.exit(1)

@@ -112,7 +112,8 @@ def kill_marked(variable: str, value: str) -> list[int]:
         pids = marked(variable, value)
         for pid in pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                if (group := os.getpgid(pid)) != os.getpgrp():  # for those that have cleared their environment
+                # The group holds those that have cleared their environment. To kill(2), groups 0 and 1 mean far more.
+                if (group := os.getpgid(pid)) not in (0, 1, os.getpgrp()):
                     os.killpg(group, signal.SIGKILL)
         signal_each(pids, signal.SIGKILL)
         return not pids

@@ -30,12 +30,16 @@ _SINGLE_NODE_PROVISIONERS = {
 }
 
 
-def add_volumes(spec: Object, container: Object, launch: Launch) -> None:
-    settings = launch.cell.job.settings
-    for index, (path, written) in enumerate(settings.mounts.items()):
+def add_mounts(spec: Object, container: Object, mounts: Mapping[str, Mapping[str, Any]]) -> None:
+    for index, (path, written) in enumerate(mounts.items()):
         options = {"subPath": written.get("sub-path"), "readOnly": written.get("read-only")}
         volume = {"name": f"muster-mount-{index}", **_source(written)}
         pods.mount(spec, container, volume, path.rstrip("/"), **{key: value for key, value in options.items() if value})
+
+
+def add_volumes(spec: Object, container: Object, launch: Launch) -> None:
+    settings = launch.cell.job.settings
+    add_mounts(spec, container, settings.mounts)
     if settings.shared is not None:
         volume = {"name": "muster-shared", "persistentVolumeClaim": {"claimName": _claim_name(launch)}}
         pods.mount(spec, container, volume, SHARED_PATH)

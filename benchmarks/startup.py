@@ -3,13 +3,14 @@
 Each figure is the least wall time of several rounds, and the commands take turns within a round.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 15
+ROUNDS = 12
 MUSTER = str(Path(sys.executable).with_name("muster"))
 
 CONFIG = """\
@@ -58,6 +59,9 @@ def seconds(command: list[str]) -> float:
 
 def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
+        # As after an install, every module is compiled once and not on each start.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = f"{scratch}/compiled"
         small, large = (repository(Path(scratch, str(cells)), cells) for cells in (25, 250))
         commands = {
             "python": [sys.executable, "-c", "pass"],

@@ -22,6 +22,7 @@ from muster.config.keys import (
 )
 from muster.images.keys import IMAGES
 from muster.jobfiles import foreign_keys
+from muster.workflows.argo_keys import ARGO
 
 # Letters of any script are welcome, and editors' regular expressions have no \w for them.
 _NEVER_IN_NAMES = r"\x00-\x1f\x21-\x2c\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa0"
@@ -171,6 +172,7 @@ CONFIG = record(
         "node-types": mapping("Kinds of node by name. `local` always exists.", _BY_PROVIDER, propertyNames=NAME),
         "suites": mapping("Suites by name.", SUITE, propertyNames=NAME, minProperties=1),
         "images": IMAGES,
+        "argo": ARGO,
         **foreign_keys.TOP_KEYS,
     },
     required=["suites"],

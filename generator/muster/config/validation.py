@@ -36,11 +36,16 @@ def _is_duration(value: object) -> bool:
 def conform(node: Node, schema: Schema, problems: list[Problem], *, unfilled: bool = False) -> Any:
     """The value in the schema's types. `unfilled`: values that still hold a placeholder are checked later."""
     value = coerce(node, schema)
+    problems += mistakes(value, node, schema, unfilled=unfilled)
+    return value
+
+
+def mistakes(value: Any, node: Node, schema: Schema, *, unfilled: bool = False) -> Iterator[Problem]:
+    """`value` is `node` coerced, or some of its keys."""
     for found in Draft7Validator(schema, format_checker=_FORMATS).iter_errors(value):
         for error in _causes(found):
             if not (unfilled and isinstance(error.instance, str) and has_placeholder(error.instance)):
-                problems.extend(_explain(error, node))
-    return value
+                yield from _explain(error, node)
 
 
 def in_file_order(problems: list[Problem]) -> list[Problem]:

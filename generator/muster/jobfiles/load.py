@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
+from muster.config.coercion import coerce
 from muster.config.job_schema import COMMAND_KEYS, DEFAULTS
 from muster.config.model import Config
 from muster.config.parsing import parse_yaml
 from muster.config.placeholders import Placeholders
 from muster.config.source import Map, Node, Text, items, without_anchors
 from muster.config.text import read_text
-from muster.config.validation import conform
+from muster.config.validation import mistakes
 from muster.errors import BadInput, Problem
 from muster.jobfiles.filling import fill_job
 from muster.jobfiles.foreign import is_foreign, read_foreign
@@ -32,11 +33,12 @@ class _File:
 
 
 class JobReader:
-    """Parses each file once, however many cells name it."""
+    """Parses each file once and validates each value once, however many cells have it."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._files: dict[str, _File | BadInput] = {}
+        self._valid: set[str] = set()
 
     def read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str) -> Job:
         # The number of nodes is both a placeholder and something that the job says, so the first reading finds it.
@@ -55,9 +57,12 @@ class JobReader:
             own = fill_job(parsed.source, placeholders, problems)
             source = _over(source, own)
             problems += contradictions(source, own if file else source, has_file=bool(file))
-        keys = conform(source, DEFAULTS, problems, unfilled=bool(problems))
+        keys = coerce(source, DEFAULTS)
+        unseen = {key: value for key, value in keys.items() if repr((key, value)) not in self._valid}
+        problems += mistakes(unseen, source, DEFAULTS, unfilled=bool(problems))
         if problems:
             raise BadInput(*problems)
+        self._valid.update(map(repr, unseen.items()))
         root = self._config.root
         if parsed.source is not None or not file:
             return read_native(root, file, keys, source)

@@ -54,7 +54,6 @@ class Selection:
     suite: str | None = None
     only: tuple[tuple[str, str], ...] = ()
     lane: str | None = None
-    cell: str | None = None
     cells: tuple[str, ...] = ()
     local: bool = False
     # Overrides each job's `keep`.

@@ -50,7 +50,7 @@ def narrow(slots: Sequence[Slot], selection: Selection) -> list[Slot]:
         wanted = [text for name, text in selection.only if name == axis]
         _check_only(slots, axis, wanted)
         chosen = [slot for slot in chosen if any(_is(axis, slot.value(axis), text) for text in wanted)]
-    if cells := selection.cells or tuple(filter(None, [selection.cell])):
+    if cells := selection.cells:
         ids = [slot.id for slot in slots]
         if unknown := [name for name in cells if name not in ids]:
             raise BadInput(*(f"there is no cell `{name}`; {hint(name, ids)}" for name in unknown))

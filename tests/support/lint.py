@@ -23,15 +23,9 @@ def findings(root, files=None):
     zizmor = [Path(sys.executable).with_name("zizmor"), "--offline", "--strict-collection", "--persona=pedantic"]
     with tempfile.TemporaryDirectory() as folder:
         wrapped = [_as_workflow(root / each, Path(folder, f"{number}.yml")) for number, each in enumerate(actions)]
-        commands = [
-            [*actionlint, *workflows, *wrapped],
-            [*zizmor, "--quiet", "--color=never", *files],
-            [tool("node"), "--input-type=module", "-", *files],
-        ]
-        done = [
-            subprocess.run(command, cwd=root, input=given, capture_output=True, text=True)
-            for command, given in zip(commands, ["", "", _parser()], strict=True)
-        ]
+        commands = [[*actionlint, *workflows, *wrapped], [*zizmor, "--quiet", "--color=never", *files]]
+        done = [subprocess.run(command, cwd=root, capture_output=True, text=True) for command in commands]
+    done.append(node(Path(__file__).with_name("lint.mjs"), *files, cwd=root))
     return "".join(f"{each.args[0]}:\n{each.stdout}{each.stderr}" for each in done if each.returncode)
 
 
@@ -45,12 +39,18 @@ def _as_workflow(action_file, target):
     return target
 
 
+def node(script, *arguments, cwd=None):
+    """Runs a script that imports GitHub's packages."""
+    command = [tool("node"), "--input-type=module", "-", *arguments]
+    return subprocess.run(command, cwd=cwd, input=_bundled(script), capture_output=True, text=True)
+
+
 @functools.cache
-def _parser():
-    """Node cannot import the parser as it is published, so it is bundled."""
+def _bundled(script):
+    """Node cannot import those packages as they are published."""
     esbuild = installed(NODE_MODULES / "esbuild/bin/esbuild")
     command = [esbuild, "--bundle", "--platform=node", "--format=esm", f"--banner:js={_REQUIRE}"]
-    source = Path(__file__).with_name("lint.mjs").read_text()
+    source = script.read_text()
     return subprocess.run(
         command, cwd=NODE_MODULES.parent, input=source, capture_output=True, text=True, check=True
     ).stdout

@@ -92,7 +92,7 @@ class SuiteWorkflow:
         jobs["gate"] = self._gate(needs=list(jobs))
         secrets = re.findall(r"\bsecrets\.(\w+)", " ".join(re.findall(r"\$\{\{.*?}}", str(jobs))))
         return {
-            "name": f"muster {plain(self.suite.name, 'the name', self.suite.place)}",
+            "name": f"muster {self.suite.name}",
             "on": triggers.events(self.suite, self.form, secrets),
             "permissions": {},
             "concurrency": triggers.concurrency(self.suite, self.form),

@@ -1,0 +1,59 @@
+"""Which runs get nodes, which may set the required check, and which replace each other, by GitHub's own evaluator."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.act import GITHUB_REPOSITORY, pull_request
+from tests.support.lint import node
+from tests.workflows.helpers import config, generate
+
+LABEL = "it's gpu"
+FULL, PARTIAL, NOT_RUN = "muster s", "muster s (partial)", "muster s (not run)"
+FORM = {"lr": "(all)", "image": "stock", "keep": ""}
+OWN_GROUP, BRANCH_GROUP, PULL_GROUP = "99", "refs/heads/main", "7"
+# (event, payload, inputs): (whether `plan` runs, the gate's name, the concurrency group)
+EVENTS = [
+    (("push", {}, {}), (True, FULL, BRANCH_GROUP)),
+    (("schedule", {}, {}), (True, FULL, OWN_GROUP)),
+    (("merge_group", {}, {}), (True, FULL, OWN_GROUP)),
+    (("workflow_dispatch", {}, FORM), (True, FULL, OWN_GROUP)),
+    (("workflow_dispatch", {}, FORM | {"keep": "1h"}), (True, FULL, OWN_GROUP)),
+    (("workflow_dispatch", {}, FORM | {"lr": "0"}), (True, PARTIAL, OWN_GROUP)),
+    (("workflow_dispatch", {}, FORM | {"image": "mine"}), (True, PARTIAL, OWN_GROUP)),
+    (("pull_request", pull_request(labels=[LABEL]), {}), (True, FULL, PULL_GROUP)),
+    (("pull_request", pull_request(labels=[LABEL], action="labeled", label=LABEL), {}), (True, FULL, PULL_GROUP)),
+    (("pull_request", pull_request(labels=[LABEL, "x"], action="labeled", label="x"), {}), (False, NOT_RUN, OWN_GROUP)),
+    (("pull_request", pull_request(labels=["x"]), {}), (False, NOT_RUN, OWN_GROUP)),
+    (("pull_request", pull_request(labels=[LABEL], fork=True), {}), (False, NOT_RUN, OWN_GROUP)),
+]
+CALLS = [
+    (("pull_request_target", pull_request(labels=[LABEL], fork=True), FORM), (False, NOT_RUN, OWN_GROUP)),
+    (("pull_request", pull_request(labels=[LABEL]), FORM | {"lr": "1"}), (True, PARTIAL, OWN_GROUP)),
+    (("push", {}, FORM | {"lr": "1"}), (True, PARTIAL, OWN_GROUP)),
+]
+
+
+@pytest.mark.parametrize("called", [False, True])
+def test_only_a_whole_run_counts_or_replaces_another(repo, called):
+    on = {"push": {}, "pull_request": {"label": LABEL}} | ({"workflow_call": {}} if called else {})
+    workflow = generate(repo, config(on=on, matrix={"lr": ["0", "1"]}, inputs={"image": {"default": "stock"}}))
+    assert workflow["on"]["pull_request"]["types"] == ["opened", "synchronize", "reopened", "labeled"]
+    jobs, concurrency = workflow["jobs"], workflow["concurrency"]
+    fields = [jobs["plan"]["if"], jobs["gate"]["env"]["ADMITTED"], jobs["gate"]["name"], *concurrency.values()]
+    sources = [re.findall(r"\$\{\{ (.*?) }}", field)[-1] for field in fields]
+
+    cases = EVENTS + (CALLS if called else [])
+    github = {"repository": GITHUB_REPOSITORY, "ref": BRANCH_GROUP, "run_id": OWN_GROUP}
+    asked = [
+        (source, {"github": github | {"event_name": name, "event": payload}, "inputs": inputs})
+        for (name, payload, inputs), _ in cases
+        for source in sources
+    ]
+    answers = iter(json.loads(node(Path(__file__).with_name("evaluate.mjs"), json.dumps(asked)).stdout))
+    for event, (planned, name, group) in cases:
+        cancels = "pull_request" in event[1]
+        expected = [str(planned).lower(), str(planned).lower(), name, group, str(cancels).lower()]
+        assert [next(answers) for _ in sources] == expected, event

@@ -1,0 +1,115 @@
+"""What `muster generate` does to a repository's files."""
+
+import pytest
+
+from muster.errors import BadInput
+from muster.workflows.pins import CHECKOUT
+from tests.support.act import PUBLISHED
+from tests.workflows.helpers import CLOUD, JOB, config, generate, step
+
+WORKFLOW = ".github/workflows/muster-s.yml"
+
+
+def test_check_shows_what_is_stale_and_generate_mends_it(repo):
+    repo.write({"muster.yml": config(CLOUD, matrix={"node-type": ["t4"], "lr": ["1"]}), "src/x.py": ""})
+    created = repo.muster("generate", env={"PYTHONHASHSEED": "1"}).stdout
+    assert created == f"created {WORKFLOW}\ncreated .github/workflows/muster-sweep.yml\n"
+    repo.commit()
+    repo.muster("generate", "--check", cwd="src", env={"PYTHONHASHSEED": "2", "GITHUB_RUN_ID": "9"})
+
+    repo.write({"muster.yml": config(matrix={"lr": ["1", "2"]})})
+    stale = repo.muster("generate", "--check", code=1)
+    assert "+            cell s_lr2\n" in stale.stdout
+    assert "-name: muster sweep\n" in stale.stdout
+    assert "run `muster generate`" in stale.stderr
+    assert repo.git("status", "--porcelain") == ""
+
+    assert repo.muster("generate").stdout == f"updated {WORKFLOW}\nremoved .github/workflows/muster-sweep.yml\n"
+
+
+def test_only_its_own_files_are_removed_or_overwritten(repo):
+    generate(repo, config())
+    repo.write({".github/workflows/muster-mine.yml": "name: mine\n"})
+    generate(repo, config(name="Änd more"), "and-more")
+    workflows = repo.root / ".github/workflows"
+    assert sorted(path.name for path in workflows.iterdir()) == ["muster-and-more.yml", "muster-mine.yml"]
+
+    with pytest.raises(BadInput, match=r"muster-mine\.yml: muster did not write this"):
+        generate(repo, config(name="mine"))
+    assert sorted(path.name for path in workflows.iterdir()) == ["muster-and-more.yml", "muster-mine.yml"]
+    assert repo.read(".github/workflows/muster-mine.yml") == "name: mine\n"
+
+
+def test_a_checkout_with_windows_line_ends_is_current(repo):
+    generate(repo, config())
+    saved = b"\xef\xbb\xbf" + repo.read(WORKFLOW).replace("\n", "\r\n").encode()
+    repo.write({WORKFLOW: saved})
+    generate(repo)
+    assert (repo.root / WORKFLOW).read_bytes() == saved
+
+
+def test_bumped_pins_stay_until_the_config_asks_for_another(repo):
+    own = {"before": [{"uses": "actions/setup-node@v4"}]}
+    generate(repo, config(steps=own))
+    newer, newest = PUBLISHED[:-4] + "aaaa", PUBLISHED[:-4] + "bbbb"
+    bumps = {
+        f"{CHECKOUT.value} # {CHECKOUT.comment}": f"actions/checkout@{'f' * 40} # v9.9.9",
+        "setup-node@v4": "setup-node@v5",
+        PUBLISHED[-40:]: newer[-40:],
+    }
+    bumped = repo.read(WORKFLOW)
+    for old, new in bumps.items():
+        assert old in bumped
+        bumped = bumped.replace(old, new)
+    repo.write({WORKFLOW: bumped})
+    generate(repo)
+    assert repo.read(WORKFLOW) == bumped
+
+    jobs = generate(repo, config(CLOUD | {"action": newest}, steps=own, matrix={"node-type": ["t4"]}))["jobs"]
+    assert step(jobs["cleanup"], "checkout")["uses"] == f"actions/checkout@{'f' * 40}"
+    assert step(jobs["test"], "setup-node")["uses"] == "actions/setup-node@v5"
+    assert step(jobs["plan"], "plan")["uses"].endswith("bbbb")
+
+
+def test_the_vendored_copy_comes_and_goes_with_the_config(repo):
+    suites = {"suites": {"s": {"defaults": JOB, "matrix": {"node-type": ["t4"]}}}}
+    repo.write({".gitignore": "*.txt\nresults/\n"})
+    workflow = generate(repo, CLOUD | suites)
+    assert step(workflow["jobs"]["plan"], "plan")["uses"] == "./.github/muster/actions/plan"
+    copy = repo.root / ".github/muster"
+    assert sorted(path.name for path in (copy / "locks").iterdir()) == ["aws.txt", "base.txt", "uv.txt"]
+    assert repo.commit().git("status", "--porcelain", "--ignored") == ""
+
+    repo.write({".github/muster/generator/muster/errors.py": "edited", ".github/muster/generator/muster/old.py": ""})
+    assert "2 file(s) differ" in repo.muster("generate", "--check", code=1).stdout
+
+    generate(repo, config())
+    assert not copy.exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "files", "message"),
+    [
+        (config({"action": "acme/muster"}), {}, "action: 'acme/muster' does not say .* OWNER/REPO@REF"),
+        (config({"action": "./../muster"}), {}, "inside this repository"),
+        (config({"action": "./tools"}), {}, "there is no tools/actions/plan/action.yml"),
+        ({"suites": config()["suites"]}, {".github/muster/notes": "mine"}, "did not make this folder"),
+        (config(CLOUD, "Sweep", matrix={"node-type": ["t4"]}), {}, "the sweeper's file; rename"),
+        (config(matrix={"n": list(range(257))}), {}, "needs 257 jobs.* set `reuse: true`"),
+        (config(inputs={f"i{n}": {} for n in range(25)}), {}, "more than the 25 fields"),
+        (config(on={"pull_request": {"label": "${{ github.token }}"}}), {}, "the label holds .* would evaluate"),
+        (config(inputs={"i": {"default": "${{ secrets.KEY }}"}}), {}, "`i` holds .* would evaluate"),
+        (config(matrix={"a": ["${{ secrets.KEY }}"]}), {}, "`a` holds .* would evaluate"),
+        (config(name="${{ github.token }}"), {}, "will not do; a name starts with a letter"),
+    ],
+)
+def test_what_github_could_not_run_is_refused_and_nothing_is_written(repo, content, files, message):
+    repo.write({"muster.yml": content, **files})
+    with pytest.raises(BadInput, match=message):
+        generate(repo)
+    assert repo.git("status", "--porcelain") == ""
+
+
+def test_lanes_fit_more_cells_than_github_has_jobs(repo):
+    workflow = generate(repo, config(matrix={"n": list(range(257))}, reuse=True))
+    assert step(workflow["jobs"]["plan"], "plan")["with"]["generated-for"].count("cell ") == 257

@@ -1,0 +1,113 @@
+"""Which job of a generated workflow gets which rights and secrets, and that every linter accepts it."""
+
+import runpy
+
+from tests.support import lint
+from tests.support.tools import REPOSITORY
+from tests.workflows.helpers import CLOUD, JOB, config, generate, secrets_of, step
+
+EVERYTHING = {
+    "on": {
+        "push": {"branches": ["main"], "tags": ["v*"]},
+        "pull_request": {"label": "it's gpu"},
+        "merge_group": {},
+        "workflow_call": {},
+        "schedule": ["nightly", "7 1 * * 1"],
+    },
+    "matrix": {"node-type": ["t4", "a100"], "python": ["3.10", "on", "1_0", "a: b # c"], "image": [{"name": "x"}]},
+    "inputs": {"image": {"default": "it's"}, "mode": {"options": ["no", "yes"]}},
+    "defaults": JOB | {"secrets": {"TOKEN": "HF_TOKEN"}, "checkout": {"git": True, "submodules": True, "lfs": True}},
+    "reuse": True,
+    "max-parallel": 2,
+    "paths": ["src/**"],
+    "codecov": {"flags": ["a", "b"]},
+    "environment": "gpu",
+    "cleanup-environment": "gpu-cleanup",
+    "runs-on": ["self-hosted", "linux"],
+    "steps": {
+        "before": [{"name": "First", "run": "echo one\necho two\n", "env": {"KEY": "${{ secrets.MINE }}"}}],
+        "after": [{"name": "Last", "if": "always()", "run": "ls", "timeout-minutes": 1}],
+    },
+}
+
+
+def test_each_job_has_only_the_secrets_and_rights_that_it_needs(repo):
+    workflow = generate(repo, config(CLOUD, **EVERYTHING))
+    jobs = workflow["jobs"] | generate(repo, name="sweep")["jobs"]
+    read, login = {"contents": "read"}, {"contents": "read", "id-token": "write"}
+    assert workflow["permissions"] == {}
+    assert {name: (secrets_of(job), job["permissions"], job.get("environment")) for name, job in jobs.items()} == {
+        "plan": (set(), read, None),
+        "test": ({"ONPREM", "HF_TOKEN", "MINE"}, login, "gpu"),
+        "cleanup": ({"ONPREM"}, login, "gpu-cleanup"),
+        "gate": ({"CODECOV_TOKEN"}, read, None),
+        "sweep": ({"ONPREM"}, login | {"actions": "read"}, "gpu-cleanup"),
+    }
+    assert secrets_of(step(jobs["test"], "delete-pool")) == {"ONPREM"}
+    assert set(workflow["on"]["workflow_call"]["secrets"]) == {"ONPREM", "HF_TOKEN", "MINE", "CODECOV_TOKEN"}
+    assert all(job["runs-on"] == ["self-hosted", "linux"] and job["timeout-minutes"] for job in jobs.values())
+
+    first, *_, last = jobs["test"]["steps"][1:]
+    assert {"before": [first], "after": [last]} == EVERYTHING["steps"]
+    fetched = {"persist-credentials": False, "fetch-depth": 0, "submodules": "recursive", "lfs": True}
+    assert step(jobs["test"], "checkout")["with"] == fetched
+
+
+def test_the_form_has_a_field_for_each_axis_and_input(repo):
+    fields = generate(repo, config(CLOUD, **EVERYTHING))["on"]["workflow_dispatch"]["inputs"]
+    assert {name: (field.get("default"), field.get("options")) for name, field in fields.items()} == {
+        "node-type": ("(all)", ["(all)", "t4", "a100"]),
+        "python": ("(all)", ["(all)", "3.10", "on", "1_0", "a: b # c"]),
+        "only-image": ("(all)", ["(all)", "x"]),
+        "image": ("it's", None),
+        "mode": ("no", ["no", "yes"]),
+        "keep": (None, None),
+    }
+
+
+def test_clusters_that_want_one_variable_get_their_secrets_by_name(repo):
+    def keyed(secret):
+        credentials = {"AWS_ACCESS_KEY_ID": f"{secret}_ID", "AWS_SECRET_ACCESS_KEY": "SHARED"}
+        return {"provider": "eks", "name": "ci", "region": "us-east-2", "credentials": credentials}
+
+    top = {"clusters": {"a": keyed("A"), "b": keyed("B")}, "node-types": {"a": {"cluster": "a"}, "b": {"cluster": "b"}}}
+    cleanup = generate(repo, config(top, matrix={"node-type": ["a", "b"]}))["jobs"]["cleanup"]
+    assert step(cleanup, "delete-pool")["env"] == {
+        "A_ID": "${{ secrets.A_ID }}",
+        "B_ID": "${{ secrets.B_ID }}",
+        "AWS_SECRET_ACCESS_KEY": "${{ secrets.SHARED }}",
+    }
+    assert cleanup["permissions"] == {"contents": "read"}
+
+
+def test_a_cluster_is_swept_from_the_runners_that_reach_it(repo):
+    suites = {
+        "cloud": {"defaults": JOB, "matrix": {"node-type": ["t4"]}},
+        "private": {"defaults": JOB, "matrix": {"node-type": ["a100"]}, "runs-on": "inside"},
+        "here": {"defaults": JOB, "runs-on": "laptop"},
+    }
+    jobs = generate(repo, config(CLOUD) | {"suites": suites}, "sweep")["jobs"].values()
+    swept = {job["runs-on"]: step(job, "sweep")["with"]["clusters"] for job in jobs}
+    assert swept == {"ubuntu-24.04": "ci", "inside": "onprem"}
+    assert list(generate(repo, name="here")["jobs"]) == ["plan", "test", "gate"]
+
+
+def test_the_linters_accept_every_feature_at_once_and_can_object(repo):
+    generate(repo, config(CLOUD, **EVERYTHING))
+    assert lint.findings(repo.root) == ""
+
+    careless = {"runs-on": "ubuntu-24.04", "tmeout": 1, "steps": [{"run": "echo ${{ github.head_ref }} $A"}]}
+    repo.write({"careless.yml": {"on": "push", "jobs": {"a": careless}}})
+    objections = lint.findings(repo.root, ["careless.yml"])
+    assert all(each in objections for each in ("SC2086", "template-injection", "Unexpected value 'tmeout'"))
+
+
+def test_the_linters_accept_the_actions_and_workflows_of_this_repository():
+    patterns = ("action.yml", "actions/*/action.yml", "workflows/*/*.yml", ".github/workflows/*.yml")
+    assert lint.findings(REPOSITORY, [path for each in patterns for path in sorted(REPOSITORY.glob(each))]) == ""
+
+
+def test_the_snapshots_are_current():
+    current = runpy.run_path(str(REPOSITORY / "workflows/update"))["snapshots"]()
+    stored = {path: path.read_bytes() for path in REPOSITORY.glob("workflows/**/*.yml")}
+    assert stored == current, "run workflows/update"

@@ -11,7 +11,7 @@ NODE_MODULES = TOOLS / "parser" / "node_modules"
 WHEELHOUSE = TOOLS / "wheelhouse"
 # Makes pip and uv install from the wheelhouse alone, under act and in the lab's pods too.
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(WHEELHOUSE), "UV_OFFLINE": "1", "UV_FIND_LINKS": str(WHEELHOUSE)}
-OTHER_PYTHONS = ("3.9", "3.10", "3.13")
+OTHER_PYTHONS = ("3.9", "3.10", "3.15")
 
 
 def tool(name):

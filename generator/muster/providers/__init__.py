@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import pkgutil
+import shlex
+import sys
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -32,5 +34,12 @@ def open_provider(cluster: ClusterConfig) -> Provider:
             raise
         raise BadInput(
             f"cluster {cluster.name} needs muster's `{info.extra}` extra ({error.name} is not installed). "
-            f"In a clone of muster, run: pip install '.[{info.extra}]'"
+            f"Run: {_install_command(info.extra)}"
         ) from error
+
+
+def _install_command(extra: str) -> str:
+    """Names this Python, where muster is installed already, so that only the extra's packages are fetched."""
+    with_pip = [sys.executable, "-m", "pip", "install"]
+    installer = with_pip if importlib.util.find_spec("pip") else ["uv", "pip", "install", "--python", sys.executable]
+    return shlex.join([*installer, f"muster-ci[{extra}]"])

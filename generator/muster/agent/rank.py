@@ -76,7 +76,7 @@ class Rank:
         with self._inspecting:
             if self.exit_code is None and not self.stopped:
                 self.stopped = True
-                self._stack = self._inspector.stacks()
+                self._stack = self._with_short_paths(self._inspector.stacks())
                 self._inspector.save_coverage()
 
     def kill(self) -> None:
@@ -112,6 +112,7 @@ class Rank:
         if kind == "started":
             self._site.recorder.emit(TestStarted(self.number, self.group, **message))
         elif kind == "reported":
+            message["text"] = self._with_short_paths(message["text"])
             self._site.recorder.emit(TestReported(self.number, self.group, **message))
             if message["outcome"] == "failed":
                 self._tell({"type": "test-failed", "test": message["test"]})
@@ -136,7 +137,7 @@ class Rank:
                 self.number,
                 self.group,
                 code,
-                tail=self._process.tail(),
+                tail=self._with_short_paths(self._process.tail()),
                 stopped=self.stopped,
                 stack=self._stack,
                 unmeasured=self._inspector.unmeasured(),
@@ -152,6 +153,10 @@ class Rank:
         wait_until(gone, _SECONDS_TO_OBEY_SIGTERM, interval=0.03)
         self._process.signal(signal.SIGKILL)
         kill_marked(RANK_MARK, str(self._inspector.folder))
+
+    def _with_short_paths(self, text: str) -> str:
+        """As the repository spells them, and so alike on all nodes."""
+        return text.replace(f"{self._site.layout.checkout}/", "")
 
     def _tell(self, message: Message) -> None:
         self._site.tell({**message, "rank": self.number, "group": self.group})

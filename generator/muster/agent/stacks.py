@@ -8,6 +8,8 @@ _NOISE = re.compile(r'File ".*(/_pytest/|/pluggy/|/pytest/__main__|runpy|/muster
 
 
 def readable_stack(dump: str) -> str:
+    if not dump.startswith("Fatal"):
+        dump = dump.replace("Current thread ", "Thread ")  # which one took the signal is chance
     threads = [block for block in dump.strip().split("\n\n") if "muster_hook.py" not in block]
     # The main thread comes last in a dump, and matters most.
     heading = threads[:1] if dump.startswith("Fatal") else []

@@ -69,7 +69,7 @@ def show_table(results: Sequence[CellResult], missing: Sequence[str], coverage: 
             wording.tally(result.tests),
             f"{coverage[result.cell]}%" if result.cell in coverage else "",
             duration(sum(result.seconds.values())),
-            wording.money(result.cost, result.currency),
+            "" if result.cost == 0 else wording.money(result.cost, result.currency),
             _why(result),
         ]
         for result in results

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import compileall
 import gzip
 import hashlib
 import importlib.util
 import os
 import stat
+import sys
 import tarfile
 import tempfile
 import zlib
@@ -22,6 +24,8 @@ from muster.steps.payload_checkout import checkout_files
 
 _LAYOUT = Layout(Path())
 _LIBRARIES = ("coverage", "tomli")
+# Each loads only on a Python that it fits. Byte code spares a node half a second, and the tracer speeds measuring.
+_SPEED_UPS = (f"*.{sys.implementation.cache_tag}.pyc", "coverage/tracer.*.so")
 _BLOCK = 1 << 20
 # Below this size, or above this ratio, compressing takes longer than sending.
 _COMPRESS_FROM = 4 << 20
@@ -64,10 +68,10 @@ def _runtime_files() -> Iterator[tuple[str, str]]:
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin, f"{package} is one of muster's requirements"
         folder = Path(spec.origin).parent
+        if os.access(folder, os.W_OK):
+            compileall.compile_dir(folder, quiet=2)
         for path in sorted(folder.rglob("*")):
-            # coverage's tracer makes measuring much faster, and loads only on a Python that it fits.
-            compiled = path.suffix in (".pyc", ".so", ".pyd") and not path.match("coverage/tracer.*.so")
-            if path.is_file() and not compiled:
+            if path.is_file() and (path.suffix not in (".pyc", ".so", ".pyd") or any(map(path.match, _SPEED_UPS))):
                 yield str(target / path.relative_to(folder)), os.path.realpath(path)
 
 

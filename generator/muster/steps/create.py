@@ -65,7 +65,6 @@ def create_pool(run: LaneRun, *, wait: bool) -> None:
 
 def pool_is_ready(run: LaneRun) -> bool:
     """May fall back to another pool. Raises InfrastructureError once `start-timeout` has passed."""
-    run.check_cancelled()
     progress = run.state.progress
     if run.pool and isinstance(state := run.pool.poll(), Pending):
         what, limit = run.pool.request.description, run.remaining()[0].job.settings.start_timeout

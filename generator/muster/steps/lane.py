@@ -11,7 +11,6 @@ from pathlib import Path
 from muster.backends.protocol import Backend, Launch, Payload, Placement
 from muster.config.load import load_config
 from muster.config.model import LOCAL_CLUSTER, Config
-from muster.errors import Cancelled
 from muster.jobfiles.model import AgentJob, RunnerScript
 from muster.ownership import digest
 from muster.pipeline import hooks
@@ -31,7 +30,7 @@ class LaneRun:
         self.config, self.lane, self.state = config, lane, state
         self.owner = launches.owner_of(lane, state.context)
         self.provider = open_provider(lane.cluster)
-        # For a caller that runs the steps in a thread, which no signal reaches.
+        # Cancels the current job, for a caller that runs the steps in a thread, which no signal reaches.
         self.cancelled = threading.Event()
 
     @classmethod
@@ -44,10 +43,6 @@ class LaneRun:
 
     def pin_images(self) -> None:
         self.lane = hooks.with_images(self.state.root, self.lane, self.state.context, self.state.folder)
-
-    def check_cancelled(self) -> None:
-        if self.cancelled.is_set():
-            raise Cancelled
 
     @cached_property
     def access(self) -> Access:

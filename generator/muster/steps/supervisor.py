@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -28,14 +29,19 @@ _PHASES = ("start", "setup", "run", "collect")
 class Supervisor:
     """`on_phase` is told when the try moves on to one of start, setup, run and collect."""
 
-    def __init__(self, launch: Launch, mirror: Mirror, phase: str, on_phase: Callable[[str], None]) -> None:
-        self._launch, self._mirror, self._on_phase = launch, mirror, on_phase
+    def __init__(
+        self, launch: Launch, mirror: Mirror, phase: str, on_phase: Callable[[str], None], cancelled: threading.Event
+    ) -> None:
+        self._launch, self._mirror, self._on_phase, self._cancelled = launch, mirror, on_phase, cancelled
         self._settings = launch.cell.job.settings
         self.evidence = Evidence(mirror.new_events())
         self._phase = phase if phase in _PHASES else "start"
         self._since: dict[str, float] = {}
 
     def follow(self, seconds: float) -> None:
+        if self._cancelled.is_set() and not self.settled():
+            self._mirror.emit(Fault(Reason.CANCELLED, "the job was cancelled"))
+            self._mirror.emit(events.GaveUp())
         for event in self._mirror.new_events(seconds):
             self._take(event)
 
@@ -46,9 +52,8 @@ class Supervisor:
     def settled(self) -> bool:
         return is_settled(self.evidence)
 
-    def until_settled(self, check_cancelled: Callable[[], None]) -> None:
+    def until_settled(self) -> None:
         while not self.settled():
-            check_cancelled()
             self._show_phase()
             self._enforce_deadlines()
             self.follow(0.25)

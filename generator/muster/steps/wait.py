@@ -82,7 +82,7 @@ def _watch(run: LaneRun, cell: Cell) -> tuple[Mirror, Evidence] | None:
 
     with LiveLogs(cell, run.results_of(cell) / "logs") as live:
         mirror = Mirror(launch.folder, live.write)
-        supervisor = Supervisor(launch, mirror, progress.phase, enter)
+        supervisor = Supervisor(launch, mirror, progress.phase, enter, run.cancelled)
         with run.backend_for(cell).observe(launch, run.payload_for(cell), mirror):
             while progress.phase == "pool" and not supervisor.settled():
                 ready = supervisor.evidence.all(events.RankStarted) or pool_is_ready(run)
@@ -91,7 +91,7 @@ def _watch(run: LaneRun, cell: Cell) -> tuple[Mirror, Evidence] | None:
                 if ready:
                     enter("start")
                 supervisor.follow(0 if ready else 0.1)
-            supervisor.until_settled(run.check_cancelled)
+            supervisor.until_settled()
     console.phase(None)
     enter("collect")
     return mirror, supervisor.evidence

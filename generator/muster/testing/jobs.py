@@ -1,0 +1,97 @@
+"""A job that a test has started, supervised in the background by the same steps as in `muster run`."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from muster.agent.threads import wait_until
+from muster.files import remove_tree
+from muster.results.model import FILE_NAME, CellResult
+from muster.steps.cleanup import remove_job
+from muster.steps.lane import LaneRun
+from muster.steps.launch import launch_job
+from muster.steps.launches import job_name
+from muster.steps.retrying import patiently
+from muster.steps.wait import wait_for_jobs
+
+_SECONDS_TO_CANCEL = 180
+
+
+@dataclass(frozen=True)
+class Result:
+    """`folder` is laid out like a cell's folder in muster-results."""
+
+    verdict: str
+    reason: str
+    message: str
+    culprit_rank: int | None
+    exit_codes: dict[int, int | None]
+    folder: Path
+
+    def log(self, rank: int = 0) -> str:
+        logs = {each.rank: each.log for each in CellResult.read(self.folder / FILE_NAME).ranks}
+        if rank not in logs:
+            raise LookupError(f"rank {rank} never started; the job ended with {self.reason}: {self.message}")
+        return (self.folder / logs[rank]).read_text(encoding="utf-8", errors="replace")
+
+    def outputs(self, node: int = 0) -> Path:
+        """The folder with what that node returned."""
+        return self.folder / "outputs" / f"node-{node}"
+
+
+class Job:
+    """Made by `Pool.start`. Timeouts are seconds; one that passes raises TimeoutError, and the job goes on."""
+
+    def __init__(self, run: LaneRun) -> None:
+        self._run, self._cell = run, run.lane.cells[0]
+        self._error: Exception | None = None
+        patiently(functools.partial(run.backend_for(self._cell).check, run.launch_of(self._cell)))
+        launch_job(run)
+        self._thread = threading.Thread(target=self._supervise, name=f"muster-{self._cell.id}", daemon=True)
+        self._thread.start()
+
+    def wait_started(self, timeout: float = 900) -> None:
+        """Until a rank runs. Raises RuntimeError if the job ends before that."""
+
+        def started() -> bool:
+            return self._run.state.progress.phase == "run" or not self._thread.is_alive()
+
+        if not wait_until(started, timeout, interval=0.05):
+            raise TimeoutError(f"{self._cell.id} did not start within {timeout:g} s")
+        if not self._thread.is_alive() and not (result := self.wait()).exit_codes:
+            raise RuntimeError(f"{self._cell.id} ended before it started, with {result.reason}: {result.message}")
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Until the job has ended and is gone from its nodes. By default only the job's own deadlines apply."""
+        self._thread.join(timeout)
+        if self._thread.is_alive():
+            raise TimeoutError(f"{self._cell.id} did not end within {timeout:g} s")
+        if self._error:
+            raise self._error
+        folder = self._run.results_of(self._cell)
+        stored = CellResult.read(folder / FILE_NAME)
+        codes = {each.rank: each.exit_code for each in stored.ranks}
+        return Result(str(stored.verdict), str(stored.reason), stored.message, stored.culprit_rank, codes, folder)
+
+    def cancel(self) -> Result:
+        """A job that has ended already keeps its verdict."""
+        self._stop()
+        return self.wait(0)
+
+    def _stop(self) -> None:
+        self._run.cancelled.set()
+        self._thread.join(_SECONDS_TO_CANCEL)
+
+    def _supervise(self) -> None:
+        run, progress = self._run, self._run.state.progress
+        try:
+            try:
+                wait_for_jobs(run)
+            finally:
+                remove_job(run.access_for(self._cell), job_name(self._cell, run.owner, progress.submission), wait=True)
+                remove_tree(run.state.folder)
+        except Exception as error:
+            self._error = error

@@ -1,0 +1,197 @@
+"""What the fixtures give a test: pools that it makes, resizes and runs jobs on."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import secrets
+import threading
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from muster.agent.threads import for_each, wait_until
+from muster.backends.protocol import Placement
+from muster.config.model import LOCAL_CLUSTER
+from muster.errors import BadInput
+from muster.jobfiles.model import Nodes
+from muster.ownership import Owner
+from muster.plan.model import Lane, Selection
+from muster.providers import known, open_provider
+from muster.providers.protocol import Node, Pending, Ready, Shape
+from muster.steps import pooling
+from muster.steps.cleanup import remove
+from muster.steps.lane import LaneRun, runs_on_runner
+from muster.steps.launches import existing_nodes
+from muster.steps.retrying import patiently, until_done
+from muster.steps.state import LaneState
+from muster.testing.jobs import Job
+from muster.testing.planning import SUITE, Planner
+
+
+class Muster:
+    """The value of the `muster` and `muster_session` fixtures."""
+
+    def __init__(self, start: Path, node_type: str, folder: Path) -> None:
+        self._planner, self._node_type, self._folder = Planner(start), node_type, folder
+        self._pools: list[Pool] = []
+
+    def __enter__(self) -> Muster:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        errors: list[Exception] = []
+
+        def delete(pool: Pool) -> None:
+            try:
+                pool.delete()
+            except Exception as error:
+                errors.append(error)
+
+        for_each(self._pools, delete)
+        if errors:
+            raise errors[0]
+
+    def pool(self, nodes: int = 1, *, wait: bool = True, node_type: str | None = None, lifetime: float = 7200) -> Pool:
+        """Should pytest be killed, `muster sweep` removes the pool after `lifetime` seconds."""
+        if nodes < 1:
+            raise BadInput(f"a pool needs at least one node, not {nodes}")
+        pool = Pool(self._planner, node_type or self._node_type, nodes, int(lifetime), self._folder)
+        # Listed before anything is asked for, so that a pool which is only half made is removed too.
+        self._pools.append(pool)
+        pool._begin()
+        if wait:
+            pool.wait()
+        return pool
+
+    def pools(self) -> list[Pool]:
+        """This fixture's pools that exist, as far as the cloud knows."""
+        return [pool for pool in self._pools if pool._exists()]
+
+
+class _SharedPool(pooling.Pool):
+    """Polled by the test and by each job. Once ready it stays so: a fallback would take it from under a job."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._lock, self._was_ready = threading.RLock(), False
+
+    def poll(self) -> Pending | Ready:
+        with self._lock:
+            state = Ready() if self._was_ready else super().poll()
+            self._was_ready = isinstance(state, Ready)
+            return state
+
+    def replace(self) -> None:
+        with self._lock:
+            self._was_ready = False
+            super().replace()
+
+
+class Pool:
+    """On a node type without `machine`, nothing is made: the pool stands for nodes that are already there."""
+
+    def __init__(self, planner: Planner, node_type: str, nodes: int, lifetime: int, folder: Path) -> None:
+        self.size = nodes
+        self._planner, self._hardware = planner, planner.cell(node_type)
+        context, lane = planner.context, f"pool-{secrets.token_hex(4)}"
+        self._owner = Owner(context.repo, context.run, context.attempt, SUITE, lane, lifetime)
+        self._folder = folder / lane
+        self._provider = open_provider(self._hardware.cluster)
+        self._cloud: _SharedPool | None = None
+        if self._provider.pools and self._hardware.node_type.machines:
+            shape = Shape(self._hardware.node_type, Nodes(nodes, nodes))
+            self._cloud = _SharedPool(self._provider.pools, shape, self._owner, self._folder)
+        self._jobs: list[Job] = []
+        self._numbers = itertools.count(1)
+        self._uses_this_machine = self._resized = self._deleted = False
+
+    def __repr__(self) -> str:
+        return f"<muster pool {self.name} of {self.size} x {self._hardware.node_type.name}>"
+
+    @property
+    def name(self) -> str:
+        return self._cloud.request.name if self._cloud else self._owner.lane
+
+    def nodes(self) -> list[Node]:
+        """Each has a `name`, an `address` and `ready`."""
+        if not known()[self._hardware.cluster.provider].remote:
+            return [Node(f"local-{number}", "127.0.0.1", True) for number in range(0 if self._deleted else self.size)]
+        return patiently(lambda: self._access.nodes(self._placement()))
+
+    def wait(self, timeout: float = 900) -> None:
+        """Until the pool has `size` nodes, all ready. Raises TimeoutError after `timeout` seconds."""
+        if not wait_until(lambda: not self._awaited(), timeout, interval=0.5) and (awaited := self._awaited()):
+            raise TimeoutError(f"{self!r} was not ready within {timeout:g} s: {awaited}")
+
+    def resize(self, nodes: int, *, wait: bool = True) -> None:
+        if nodes < 0:
+            raise BadInput(f"a pool cannot have {nodes} nodes")
+        if self._cloud and self._provider.pools:
+            # Until it is ready, a cloud refuses changes, and a fallback would undo them.
+            self.wait()
+            patiently(functools.partial(self._provider.pools.resize, self._cloud.request, nodes), seconds=900)
+        self.size, self._resized = nodes, True
+        if wait:
+            self.wait()
+
+    def start(self, file: str | os.PathLike[str] | None = None, **keys: Any) -> Job:
+        """Submits a job file, or the job that `keys` describe, which by default runs on all of the pool's nodes.
+
+        Keys are a job file's, with `_` for `-`. Beside a file they act as a suite's `defaults`.
+        """
+        if self._deleted:
+            raise BadInput(f"{self!r} has been deleted")
+        config = self._planner.config
+        given = {name.replace("_", "-"): value for name, value in keys.items()}
+        path = os.path.relpath(config.root / file, config.root) if file else None
+        cell = self._planner.cell(self._hardware.node_type.name, path, given if file else {"nodes": self.size, **given})
+        cell = replace(cell, id=f"job-{next(self._numbers)}")
+        if runs_on_runner(cell):
+            self._uses_this_machine = True
+            self.wait()
+        folder = self._folder / "state" / cell.id
+        state = LaneState(folder, config.root, self._folder, Selection(), self._planner.context, [cell.id])
+        state.save()
+        run = LaneRun(config, Lane(self._owner.lane, (cell,)), state)
+        run.owner, run.provider, run.access, run.pool = self._owner, self._provider, self._access, self._cloud
+        self._jobs.append(Job(run))
+        return self._jobs[-1]
+
+    def delete(self) -> None:
+        """Cancels its jobs, and returns once they and the nodes are gone. Safe to repeat."""
+        if self._deleted:
+            return
+        with ExitStack() as removals:
+            for provider in [self._provider, *([open_provider(LOCAL_CLUSTER)] if self._uses_this_machine else [])]:
+                removals.callback(remove, provider, self._owner.selector(), wait=True, force=True)
+            for_each(self._jobs, Job._stop)
+        self._deleted = True
+
+    def _begin(self) -> None:
+        # A cluster that is made for each run is not a test's to make: nothing here would remove it.
+        if "ephemeral" not in self._hardware.cluster.options:
+            until_done(lambda: self._provider.cluster.ensure(self._owner))
+        self._access = patiently(self._provider.cluster.connect)
+        if self._cloud:
+            self._cloud.begin()
+
+    def _placement(self) -> Placement:
+        return self._cloud.request.placement if self._cloud else existing_nodes(self._hardware)
+
+    def _awaited(self) -> str:
+        """What is still missing."""
+        if self._cloud and isinstance(state := self._cloud.poll(), Pending):
+            return state.message or "it is being made"
+        if not (self._cloud and self._resized):
+            return ""
+        nodes = self.nodes()
+        ready = sum(node.ready for node in nodes)
+        return "" if ready == len(nodes) == self.size else f"{ready} of its {len(nodes)} nodes are ready"
+
+    def _exists(self) -> bool:
+        if self._cloud and self._provider.pools:
+            return bool(patiently(functools.partial(self._provider.pools.find, self._owner.selector())))
+        return not self._deleted

@@ -80,5 +80,3 @@ run_id = click.option(
 repo_id = click.option(
     "--repo", metavar="ID", help="GitHub's numeric id of the repository, to reach a workflow's run from elsewhere."
 )
-
-_pairs = pairs

@@ -6,6 +6,7 @@ import importlib.util
 import pkgutil
 import shlex
 import sys
+from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -43,3 +44,9 @@ def _install_command(extra: str) -> str:
     with_pip = [sys.executable, "-m", "pip", "install"]
     installer = with_pip if importlib.util.find_spec("pip") else ["uv", "pip", "install", "--python", sys.executable]
     return shlex.join([*installer, f"muster-ci[{extra}]"])
+
+
+def must_take_turns(clusters: Iterable[ClusterConfig]) -> bool:
+    """Whether two of them need one thing in a cloud to be in different states."""
+    claims = {claim for each in clusters if (claim := known()[each.provider].claim(each))}
+    return len({thing for thing, _ in claims}) < len(claims)

@@ -162,8 +162,7 @@ class _Workflow:
 
     def _window(self, template: Template) -> Template:
         """Argo starts the next lane as soon as any one ends."""
-        claims = {providers.known()[lane.cluster.provider].claim(lane.cluster) for lane in self._lanes} - {None}
-        contested = len({claim[0] for claim in claims if claim}) < len(claims)
+        contested = providers.must_take_turns(lane.cluster for lane in self._lanes)
         task = _call(template, [lane.id for lane in self._lanes])
         window = {"name": "lanes", "parallelism": 1 if contested else self._suite.max_parallel}
         return given(window | {"dag": {"failFast": False, "tasks": [task]}})

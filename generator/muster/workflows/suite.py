@@ -11,7 +11,7 @@ from muster import providers
 from muster.config.model import Suite
 from muster.errors import BadInput, Problem
 from muster.pipeline import needs as pipeline
-from muster.plan.model import Cell, Lane
+from muster.plan.model import Lane
 from muster.results.model import DEFAULT_FOLDER
 from muster.workflows import access, pins, triggers
 from muster.workflows.document import Inline, given
@@ -57,13 +57,6 @@ def _once_ready(needs: Sequence[str]) -> str:
     succeeded = {job: f"needs.{job}.result == 'success'" for job in needs}
     succeeded["images"] += " || needs.plan.outputs.images == '[]'"
     return all_of("!cancelled()", _ANY_CELLS, *succeeded.values())
-
-
-def _must_take_turns(cells: Sequence[Cell]) -> bool:
-    """Whether two cells need one thing in a cloud to be in different states."""
-    claims = {providers.known()[each.provider].claim(each) for each in access.clusters_of(cells)}
-    things = [claim[0] for claim in claims if claim]
-    return len(things) > len(set(things))
 
 
 class SuiteWorkflow:
@@ -194,7 +187,7 @@ class SuiteWorkflow:
     def _test(self, needs: Sequence[str]) -> dict[str, Any]:
         strategy = {
             "fail-fast": False,
-            "max-parallel": 1 if _must_take_turns(self.cells) else self.suite.max_parallel,
+            "max-parallel": 1 if providers.must_take_turns(access.clusters_of(self.cells)) else self.suite.max_parallel,
             "matrix": expression("fromJSON(needs.plan.outputs.matrix)"),
         }
         return self._job(

@@ -32,10 +32,8 @@ def up(selection: Selection, inputs: dict[str, str], no_prepare: bool) -> None:
 
 @command.command("down")
 @click.argument("suite", required=False)
-@click.option("--only", multiple=True, metavar="AXIS=VALUE", callback=options._pairs, help="Only such cells' clusters.")
-@click.option(
-    "--input", "inputs", multiple=True, metavar="NAME=VALUE", callback=options._pairs, help="A suite's input."
-)
+@click.option("--only", multiple=True, metavar="AXIS=VALUE", callback=options.pairs, help="Only such cells' clusters.")
+@click.option("--input", "inputs", multiple=True, metavar="NAME=VALUE", callback=options.pairs, help="A suite's input.")
 @click.option("--keep", default="", metavar="PARTS", help="Parts of an Azure ML set-up to leave, as in aks,workspace.")
 @click.option("--no-wait", is_flag=True, help="Return once the deletion of a cluster per run is requested.")
 @click.option("--force", is_flag=True, help="Also where a failed job is being kept.")

@@ -53,6 +53,20 @@ def wait(run: str | None, state: Path | None) -> None:
     sys.exit(3 if None in results else exit_code(filter(None, results)))
 
 
+@command.command(hidden=True)
+@click.argument("folder", type=click.Path(path_type=Path))
+def finish(folder: Path) -> None:
+    """What `muster run` starts for each of the lanes that run side by side."""
+    from muster.steps.lane import LaneRun
+    from muster.steps.launches import check_secrets
+    from muster.steps.run import finish_lane
+    from muster.steps.state import LaneState
+
+    lane = LaneRun.resume(LaneState.load(folder))
+    check_secrets(lane.remaining())
+    sys.exit(finish_lane(lane))
+
+
 @command.command()
 @click.option("--rank", type=int, help="Only this rank's log.")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the lane has ended.")

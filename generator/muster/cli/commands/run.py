@@ -16,13 +16,22 @@ if TYPE_CHECKING:
 
 @click.command("run")
 @options.selecting
+@click.option(
+    "--parallel",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Lanes at once.  [default: the suite's max-parallel; 1 without that, and with --local]",
+)
 @options.out
 @options.state
-def command(selection: Selection, inputs: dict[str, str], out: Path | None, state: Path | None) -> None:
+def command(
+    selection: Selection, inputs: dict[str, str], parallel: int | None, out: Path | None, state: Path | None
+) -> None:
     """Create the nodes, run the jobs, delete the nodes and report."""
     from muster.cli.planning import plan_new_run
     from muster.steps.run import run_lanes
     from muster.steps.state import state_root
 
     plan = plan_new_run(selection, inputs, out)
-    sys.exit(run_lanes(plan.config, plan.lanes, selection, plan.context, state_root(plan.config.root, state), plan.out))
+    states = state_root(plan.config.root, state)
+    sys.exit(run_lanes(plan.config, plan.lanes, selection, plan.context, states, plan.out, parallel))

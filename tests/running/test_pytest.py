@@ -1,0 +1,130 @@
+from textwrap import dedent
+
+from tests.running.jobs import assert_nothing_left, ending, hit_lines, log, write_job
+
+HEADER = 'import os, time, pytest\nRANK = int(os.environ["RANK"])\n'
+
+
+def write_tests(repo, source, options="", **job):
+    job = {"pytest": "test_it.py", "coverage": False, **job} if "pytest_each" not in job else job
+    files = {"test_it.py": HEADER + dedent(source), "pytest.ini": f"[pytest]\naddopts = {options}\n"}
+    repo.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # this environment's plugins take each rank a second to load
+    write_job(repo, files=files | job.pop("files", {}), **job)
+
+
+def outcomes(result):
+    return {test["id"].split("::")[-1]: (test["outcome"], test["ranks"]) for test in result["tests"]}
+
+
+def test_each_way_of_failing_is_one_failed_test_and_the_rest_still_run(repo):
+    source = """
+        def test_passes(): print("hello from", RANK)
+        def test_fails_everywhere(): assert 1 == 2
+        def test_fails_while_the_other_blocks():
+            assert RANK == 0, "only rank 1"
+            time.sleep(1000)
+        def test_crashes():
+            if RANK == 0: os.abort()
+        def test_skipped_while_the_other_blocks():
+            if RANK == 1: pytest.skip("no GPU")
+            time.sleep(1000)
+        @pytest.mark.skip(reason="never")
+        def test_skipped(): pass
+        def test_last(): pass
+    """
+    write_tests(repo, source, test_timeout="8s")
+
+    run = repo.muster("run", code=1)
+
+    result = repo.result()
+    assert outcomes(result) == {
+        "test_passes": ("passed", []),
+        "test_fails_everywhere": ("failed", [0, 1]),
+        "test_fails_while_the_other_blocks": ("failed", [1]),
+        "test_crashes": ("failed", [0]),
+        "test_skipped_while_the_other_blocks": ("failed", [1]),
+        "test_skipped": ("skipped", []),
+        "test_last": ("passed", []),
+    }
+    blocked, crashed, skipped = result["tests"][2:5]
+    assert (blocked["file"], blocked["line"]) == ("test_it.py", 7)
+    assert (
+        "only rank 1" in blocked["text"] and "line 8 in test_fails_while" in blocked["text"].split("Stack of rank 0")[1]
+    )
+    assert "SIGABRT" in crashed["message"] and "in test_crashes" in crashed["text"]
+    assert "rank 1 skipped the test (no GPU)" in skipped["message"]
+    assert "hello from 1" in run.stdout
+    assert log(repo, "rank-0").count("test session starts") == 4
+    assert_nothing_left(repo)
+
+
+def test_ranks_that_collect_different_tests_stop_and_show_the_difference(repo):
+    write_tests(repo, '@pytest.mark.parametrize("n", [RANK])\ndef test_it(n): pass\n')
+
+    repo.muster("run", code=1)
+
+    result = repo.result()
+    assert (*ending(result), result["tests"]) == ("failed", "tests-differ", None, [])
+    assert "-test_it.py::test_it[0]\n+test_it.py::test_it[1]" in result["excerpt"]
+
+
+def test_no_tests_and_only_skipped_tests_fail_unless_allowed(repo):
+    matrix = {"k": ["nothing", "skips"], "allow": ["false"], "include": [{"k": "nothing", "allow": "true"}]}
+    keys = {"pytest": "-k ${{ matrix.k }}", "allow_no_tests": "${{ matrix.allow }}", "nodes": 1}
+    write_tests(repo, "def test_skips(): pytest.skip()\n", matrix=matrix, **keys)
+
+    repo.muster("run", code=1)
+
+    found = {tuple(each["matrix"].values()): each["message"].split(";")[0] for each in repo.results().values()}
+    assert found == {
+        ("nothing", "false"): "no tests collected by `pytest -k nothing`",
+        ("skips", "false"): "every test was skipped",
+        ("nothing", "true"): "every rank passed",
+    }
+
+
+def test_x_stops_all_ranks_at_the_first_failure(repo):
+    write_tests(repo, "def test_a(): assert RANK == 0\ndef test_b(): pass\n", options="-p xdist -n 2", pytest="-x")
+
+    repo.muster("run", code=1)
+
+    assert (ending(repo.result()), outcomes(repo.result())) == (
+        ("failed", "test-failed", 1),
+        {"test_a": ("failed", [1])},
+    )
+
+
+def test_an_import_error_on_one_rank_is_that_ranks_failure(repo):
+    write_tests(repo, "if RANK: import missing_module\ndef test_a(): pass\n")
+
+    repo.muster("run", code=1)
+
+    assert ending(repo.result()) == ("failed", "test-failed", 1)
+    assert "missing_module" in repo.result()["excerpt"]
+
+
+def test_pytest_each_gives_each_a_fresh_process_and_a_wrong_name_is_a_failed_test(repo):
+    source = """
+        import sys
+        @pytest.mark.parametrize("text", ["a b", "c"])
+        def test_fresh(text):
+            assert not hasattr(sys, "seen")
+            sys.seen = True
+    """
+    listed = "# first\ntest_it.py::test_fresh[a b]\n\ntest_it.py::test_gone\ntest_it.py::test_fresh[c]\n"
+    write_tests(repo, source, pytest_each="tests.txt", nodes=1, coverage=False, files={"tests.txt": listed})
+
+    repo.muster("run", code=1)
+
+    expected = {"test_fresh[a b]": ("passed", []), "test_fresh[c]": ("passed", []), "test_gone": ("failed", [0])}
+    assert outcomes(repo.result()) == expected
+
+
+def test_coverage_is_kept_beside_pytest_cov(repo):
+    library = "def of(rank):\n    if rank:\n        return 1\n    return 0\n"
+    source = "import library\ndef test_it(): library.of(RANK)\n"
+    write_tests(repo, source, pytest="-p pytest_cov --cov=. -W error", coverage={}, files={"library.py": library})
+
+    repo.muster("run")
+
+    assert hit_lines(repo, "library.py") == {1, 2, 3, 4}

@@ -43,7 +43,7 @@ def seconds(commands: list[list[str]], folder: Path) -> float:
     quiet = subprocess.DEVNULL
     start = time.perf_counter()
     processes = [subprocess.Popen(each, cwd=folder, env=env, stdout=quiet, stderr=quiet) for each in commands]
-    assert not any([each.wait() for each in processes]), f"{commands} failed"
+    assert {each.wait() for each in processes} == {0}, f"{commands} failed"
     return time.perf_counter() - start
 
 

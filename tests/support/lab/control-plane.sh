@@ -38,7 +38,7 @@ setsid unshare --mount sh -c 'mount -t tmpfs tmpfs /run && exec etcd "$@"' etcd 
   --listen-peer-urls http://127.0.0.1:10380 </dev/null >log/etcd.log 2>&1 &
 spawn kube-apiserver --etcd-servers=http://127.0.0.1:10379 --advertise-address="$api" \
   --tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens.csv \
-  --authorization-mode=RBAC --service-cluster-ip-range=198.19.0.0/24 \
+  --authorization-mode=RBAC --allow-privileged --service-cluster-ip-range=198.19.0.0/24 \
   --service-account-issuer=https://lab --service-account-key-file=tls.key \
   --service-account-signing-key-file=tls.key --kubelet-preferred-address-types=InternalIP
 await kubectl get --raw /readyz

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from muster.agent.reasons import Reason
 from muster.backends.kubernetes import pods
 from muster.backends.kubernetes.trouble import refusal_reason
@@ -9,6 +11,9 @@ from muster.backends.protocol import Launch
 from muster.errors import BadInput, InfrastructureError, Place, Problem
 from muster.kube.client import ApiError, Client
 from muster.kube.resources import Object
+
+# These come with the status of an invalid document, though another cluster would take the job.
+_BY_POLICY = re.compile("denied|disallowed by cluster policy")
 
 
 def admit(client: Client, launch: Launch, template: Object) -> None:
@@ -28,7 +33,7 @@ def admit(client: Client, launch: Launch, template: Object) -> None:
 def explained(error: ApiError, launch: Launch) -> BadInput | InfrastructureError:
     """Whose fault it is that the server refused one of a launch's objects."""
     message = str(error)
-    if error.status in (400, 422) and "denied" not in message:
+    if error.status in (400, 422) and not _BY_POLICY.search(message):
         file = launch.cell.job.file
         return BadInput(Problem(f"the cluster finds the job invalid: {message}", Place(file) if file else None))
     if error.status == 401 or " cannot create resource " in message:

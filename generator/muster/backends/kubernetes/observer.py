@@ -17,6 +17,7 @@ from muster.backends.kubernetes.diagnostics import log_tail
 from muster.backends.kubernetes.link import Link
 from muster.backends.kubernetes.liveness import Liveness
 from muster.backends.kubernetes.node_setup import NodeSetup
+from muster.backends.kubernetes.prepull import pull_next_image
 from muster.backends.kubernetes.render import CONTAINER
 from muster.backends.kubernetes.roster import NODE_LABEL, Member, Roster, node_of
 from muster.backends.protocol import Launch, Payload
@@ -50,6 +51,7 @@ class Observer:
         # Since when the pods' watch has been current, or else interrupted.
         self._current_since: float | None = None
         self._outage_since = time.monotonic()
+        self._pulling = False
         self._said: set[object] = set()
         self._waiting: Waiting | None = None
 
@@ -110,6 +112,10 @@ class Observer:
                 self._link_up(name)
         if len(members) < self._nodes.min:
             self._explain_start()
+        elif self._launch.next_image and self._job and not self._pulling:
+            self._pulling = True
+            hosts = [pod for name, pod in self._pods.items() if name in members]
+            self._crew.spawn(partial(pull_next_image, self._client, self._launch, self._job, hosts))
 
     def _link_up(self, name: str) -> None:
         pod, member = self._pods[name], self._roster.members.get(name)

@@ -22,11 +22,13 @@ def render(launch: Launch) -> list[Object]:
 
 
 def _job(launch: Launch) -> Object:
-    nodes = launch.cell.job.nodes.max
+    nodes, template = launch.cell.job.nodes.max, _template(launch)
+    # A queue such as Kueue looks for its label on the Job.
+    described = {"labels": dict(template["metadata"]["labels"]), "annotations": {"muster-cell": launch.cell.id}}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {**pods.metadata(launch, launch.name), "annotations": {"muster-cell": launch.cell.id}},
+        "metadata": pods.metadata(launch, launch.name) | described,
         "spec": {
             "completionMode": "Indexed",
             "completions": nodes,
@@ -35,7 +37,7 @@ def _job(launch: Launch) -> Object:
             "backoffLimitPerIndex": 0,
             "activeDeadlineSeconds": job_deadline(launch.cell.job.settings),
             "ttlSecondsAfterFinished": TIME_TO_LIVE,
-            "template": _template(launch),
+            "template": template,
         },
     }
 

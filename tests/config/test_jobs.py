@@ -112,6 +112,16 @@ def test_a_list_of_tests(project):
     [
         ("nodes: 2", "1: has nothing to run"),
         ("pytets: a", "1: pytets: unknown key; did you mean `pytest`?"),
+        ("command: a", "1: command: unknown key; did you mean `run`?"),
+        ("run: a\ngpus: 8", "2: gpus: unknown key; it belongs in muster.yml, in one of the `node-types`"),
+        ("run: a\ntype: pytorch", "2: type: unknown key"),
+        ("run: [a, b]", "1: run: must be text, not a list; write a script's lines after `|`"),
+        ("run:\n  python a.py\n  python b.py", "1: run: YAML would join these lines into one command"),
+        ("run: python a.py \\\n  --fast", "1: run: YAML would join these lines into one command"),
+        ("run: A=1 torchrun a.py", "1: run: each rank would start `torchrun` again"),
+        ("run: a\npackages: torch numpy", "2: packages: must be one requirement"),
+        ("run: a ${ matrix.torch }", "1: run: `${ matrix.torch` does not make a placeholder"),
+        ("run: a ${{ matrx.torch }}", "does not make a placeholder; write ${{ matrix.torch }}"),
         ("run: a\npytest: b", "2: pytest: cannot stand beside `run`"),
         ("run: a\nnodes: 0", "2: nodes: must be at least 1, not `0`"),
         ("run: a\nnodes: 2-4", "2: nodes: must be a whole number or a mapping"),
@@ -142,6 +152,32 @@ def test_a_list_of_tests(project):
 def test_a_mistake_in_a_job_is_said_once_for_all_its_cells(project, text, said):
     (mistake,) = project.job(text, matrix="torch: [1, 2], o: {k: v}").mistakes()
     assert mistake.startswith("job.yml:") and said in mistake
+
+
+def test_all_of_a_jobs_mistakes_come_at_once(project):
+    project.job("""
+        nodse: 2
+        pytest-each: gone.txt
+        timeout: 0s
+        outputs: [/a, /b]
+        image: ${{ matrix.image }}
+        checkout: {include: ../c}
+    """)
+    places = ["1: nodse", "2: pytest-each", "3: timeout", "4: outputs[0]", "4: outputs[1]", "5: image", "6: checkout"]
+    for mistake, place in zip(project.mistakes(), places, strict=True):
+        assert mistake.startswith(f"job.yml:{place}")
+
+
+def test_what_only_looks_like_a_mistake(project):
+    text = """
+        launcher: none
+        run: torchrun a.py
+          --fast
+        setup: python -c "print(f'{matrix.torch}')" ${other.torch}
+        packages: ["torch >= 2, < 3", "a[b] ; os_name == 'posix'", c @ https://example.com/c.whl]
+    """
+    job = project.job(text, matrix="torch: 1").only_job()
+    assert (job.workload.roles[0].script, len(job.settings.packages)) == ("torchrun a.py --fast", 3)
 
 
 def test_only_a_cluster_needs_an_image(project):

@@ -141,6 +141,7 @@ def test_all_mistakes_come_at_once_in_the_order_of_the_file(project):
               python: [3.10, "3.10"]
               exclude: [{python: 3.1}, {pyton: 3.10}]
             defaults: {timeout: 90, nodes: {min: 1}, launcher: mpi}
+          t: {matrix: {torch: 1}, defaults: {run: "${{ matrix.troch }}"}}
     """
     assert project.write({"muster.yml": config, "jobs/a.yaml": ""}).mistakes() == [
         "muster.yml:2: clusters.ci.provider: cannot be `ekz`; did you mean `eks`?",
@@ -162,6 +163,7 @@ def test_all_mistakes_come_at_once_in_the_order_of_the_file(project):
         "muster.yml:19: suites.s.defaults.nodes: needs `max`: The job takes in nodes up to this many.",
         "muster.yml:19: suites.s.defaults.launcher: cannot be `mpi`; choose from torchrun, plain, none",
         "muster.yml:19: suites.s.defaults.timeout: `90` is not a duration; give it a unit, as in 90s or 90m",
+        "muster.yml:20: suites.t.defaults.run: ${{ matrix.troch }}: matrix has no `troch` here; did you mean `torch`?",
     ]
 
 
@@ -181,12 +183,34 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("suites:\n  s:\n    paths: [a/${{ matrix.x }}]\n", ":3: inside { } or [ ], a value with a placeholder"),
         (
             "suites:\n  s:\n    paths:\n      - *.py\n",
-            ":4: found undefined alias '.py'; put a value that starts with *",
+            ":4: has a * that names no anchor; put a value that starts with *",
         ),
         ("suites:\n  s:\n    paths:\n      - !docs/**\n", ":4: suites.s.paths[0]: YAML reads !docs/** as a tag"),
         ("suites:\n  s:\n    defaults:\n      run: echo a: b\n", ":4: has a `: ` where no key can start"),
         ("suites:\n\xa0\xa0s: {}\n", ":2: has a no-break space"),
         ("suites:\n  s: {budget:2}\n", ":2: suites.s.budget:2: unknown key; put a space after the colon"),
+        ("suites:\n  s:\xa0{}\n  t: {}\n", ":2: has a no-break space"),
+        ("action:a\nsuites: {}\n", ":1: needs a space after the colon"),
+        ("suites: {}\naction:a\ncurrency: b", ":2: needs a space after the colon"),
+        ("```yaml\nsuites: {}\n```", ":1: has a Markdown fence"),
+        ("suites: {}\n<<<<<<< HEAD\naction: a\n", ":2: has a merge conflict's marker"),
+        ('action: "a\nsuites: {}\n', ":1: has a quote that is never closed"),
+        ('action: "C:\\dir"\n', ":1: has a backslash inside double quotes"),
+        ('action: "a" b\n', ":1: goes on after a closing quote or bracket"),
+        ("suites:\n    s: {}\n  t: {}\n", ":3: is indented differently"),
+        ("suites: {s: {environment: \u201cgpu\u201d}}", "environment: has typographic quotes"),
+        ("suites: {s: {nodes: 2}}", "s.nodes: unknown key; it belongs in a job file, or in a suite's `defaults`"),
+        ("suites: {s: {strategy: {}}}", "s.strategy: unknown key; did you mean `matrix`?"),
+        ("suites: {s: {}}\nclusters: {c: {provider: aws}}", "cannot be `aws`; did you mean `eks`?"),
+        ("suites: {s: {on: nightly}}", "or write `on: {schedule: nightly}`"),
+        ("suites: {s: {on: {push: main}}}", "not `main`; its keys are branches, "),
+        (
+            "suites:\n  s:\n    matrix:\n      py: 3.10, 3.11",
+            "py: must be a list, not `3.10, 3.11`; write [3.10, 3.11]",
+        ),
+        ("suites:\n  s:\n    matrix:\n      py:\n      - 1\n      -", "py[1]: has no value"),
+        ("suites: {s: {matrix: {fail-fast: false}}}", "fail-fast: is not an axis"),
+        ("suites: {s: {matrix: {python: 1, include: {pyhton: 2}}}}", "not an axis; did you mean `python`?"),
         ("suites: {s: {}}\n---\nsuites: {}\n", ":3: a second YAML document"),
         ("# nothing\n", ": is empty"),
         ("- a\n", ":1: must hold lines of the form `key: value`"),

@@ -41,7 +41,8 @@ def _scalar(text: Text, by_type: dict[str, Schema]) -> Any:
         return int(text)
     if "number" in by_type and _NUMBER.fullmatch(text):
         return float(text)
-    if "array" in by_type and "string" not in by_type:
+    # `a, b` without brackets is more likely a list than one value.
+    if "array" in by_type and "string" not in by_type and (text.quoted or ", " not in text):
         return [coerce(text, _schema(by_type["array"].get("items")))]
     if by_type.get("string", {}).keys() & {"minLength", "pattern", "enum"} and "\n" not in text[:-1]:
         return text.removesuffix("\n")  # a name or a path, written after `>` or `|`

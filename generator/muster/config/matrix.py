@@ -21,6 +21,10 @@ _MISSPELLINGS = {
     **dict.fromkeys(("include", "includes"), "include"),
     **dict.fromkeys(("exclude", "excludes"), "exclude"),
 }
+_OF_GITHUBS_STRATEGY = {
+    "max-parallel": "put it beside `matrix`",
+    "fail-fast": "remove it, since every cell always runs",
+}
 
 
 def covers(wanted: AxisValue, value: AxisValue | None) -> bool:
@@ -41,6 +45,9 @@ class MatrixReader:
     def read(self, source: Map) -> Matrix:
         axes = {name: self._axis(name, node) for name, node in source.items() if name not in _RULES}
         include, exclude = ([each for each in items(source.get(rule)) if isinstance(each, Map)] for rule in _RULES)
+        for name, node in (each for entry in include for each in entry.items() if each[0] not in axes):
+            if meant := next((axis for axis in axes if _letters(axis) == _letters(name)), None):
+                self._problems.append(Problem(f"would be a new key, not an axis; did you mean `{meant}`?", node.place))
         return Matrix(
             axes,
             include=tuple(each for entry in include for each in self._entries(entry)),
@@ -55,11 +62,15 @@ class MatrixReader:
             if _identity(as_text(item)) in written:
                 self._problems.append(Problem("is listed twice; keep one", item.place))
             written.add(_identity(as_text(item)))
-            if not isinstance(item, Seq):
+            if isinstance(item, Text) and not item and item.is_null:
+                self._problems.append(Problem('has no value; remove it, or write "" for empty text', item.place))
+            elif not isinstance(item, Seq):
                 values.update((_identity(value), value) for value in self._values(name, item))
         return tuple(values.values())
 
     def _check_name(self, name: str, node: Node) -> None:
+        if name in _OF_GITHUBS_STRATEGY:
+            self._problems.append(Problem(f"is not an axis; {_OF_GITHUBS_STRATEGY[name]}", node.place))
         meant = _MISSPELLINGS.get(name.lower().replace("_", "").replace("-", ""), name)
         if meant != name:
             self._problems.append(Problem(f"would be an axis with no meaning; did you mean `{meant}`?", node.place))
@@ -101,6 +112,10 @@ class MatrixReader:
                 advice = hint(node, texts) if isinstance(node, Text) and texts else "give one of the axis's values"
                 self._problems.append(Problem(f"excludes nothing; {advice}", node.place))
         return entries
+
+
+def _letters(name: str) -> list[str]:
+    return sorted(filter(str.isalnum, name.lower()))
 
 
 def _identity(value: AxisValue) -> str:

@@ -1,4 +1,4 @@
-"""YAML text into source values, with messages for the mistakes that people make."""
+"""YAML text into source values."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from muster.config.source import Map, Node, Seq, Text, items
+from muster.config.syntax import NO_BREAK_SPACE, misreadings, syntax_problem
 from muster.errors import BadInput, Place, Problem
 
 MAX_VALUES = 50_000  # in one file, with aliases expanded
 MAX_DEPTH = 50
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
-_QUOTED = r"""\"(?:[^"\\]|\\.)*\"|'[^']*'"""
-_NO_BREAK_SPACE = "has a no-break space, as text pasted from a web page does; replace it with a space"
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep; does an alias refer to itself?"
 
 
@@ -29,7 +28,7 @@ def parse_yaml(text: str, file: str, problems: list[Problem]) -> Map:
             warnings.simplefilter("ignore")  # YAML allows an anchor's name to be used again
             documents = list(YAML(typ="safe", pure=True).compose_all(text))
     except YAMLError as error:
-        raise BadInput(_syntax_problem(error, text, file)) from error
+        raise BadInput(syntax_problem(error, text, file)) from error
     except RecursionError as error:
         raise BadInput(Problem(_TOO_DEEP, Place(file))) from error
     except (ValueError, OverflowError, AssertionError) as error:  # an escape or a %YAML version out of range
@@ -40,15 +39,16 @@ def parse_yaml(text: str, file: str, problems: list[Problem]) -> Map:
     if len(documents) > 1:
         place = Place(file, documents[1].start_mark.line + 1)
         raise BadInput(Problem("a second YAML document starts here; remove the `---` above, or split the file", place))
-    top = _Reader(file, problems).read(documents[0], documents[0].start_mark.line + 1, "", 0)
+    top = _Reader(file, text, problems).read(documents[0], documents[0].start_mark.line + 1, "", 0)
     if not isinstance(top, Map):
         raise BadInput(Problem("must hold lines of the form `key: value`", top.place))
     return top
 
 
 class _Reader:
-    def __init__(self, file: str, problems: list[Problem]) -> None:
+    def __init__(self, file: str, text: str, problems: list[Problem]) -> None:
         self._file = file
+        self._lines = text.split("\n")
         self._problems = problems
         self._values = 0
 
@@ -72,6 +72,9 @@ class _Reader:
             )
         if re.search("[\0\ud800-\udfff]", node.value):
             self._problems.append(Problem("has an escape that is not a character; write the character itself", place))
+        if not node.style:
+            lines = self._lines[node.start_mark.line : node.end_mark.line + 1]
+            self._problems += [Problem(message, place) for message in misreadings(key, node.value, lines)]
         return Text(node.value, place, quoted=bool(node.style))
 
     def _mapping(self, node: Any, place: Place, depth: int) -> Map:
@@ -82,8 +85,8 @@ class _Reader:
             if not isinstance(key_node, ScalarNode):
                 message = "a key must be text; put a value that starts with { or [ in quotes"
                 self._problems.append(Problem(message, Place(self._file, line, place.key)))
-            elif key_node.value.startswith("\xa0"):
-                raise BadInput(Problem(_NO_BREAK_SPACE, Place(self._file, line)))
+            elif "\xa0" in key_node.value:
+                raise BadInput(Problem(NO_BREAK_SPACE, Place(self._file, line)))
             elif re.search("[\0-\x1f\ud800-\udfff]", key_node.value):
                 raise BadInput(
                     Problem("a key cannot hold a line break or a control character", Place(self._file, line))
@@ -105,28 +108,3 @@ class _Reader:
                 into.update({key: value for key, value in mapping.items() if key not in into})
             else:
                 self._problems.append(Problem("`<<` merges mappings only, as in `<<: *base`", merged.place))
-
-
-def _syntax_problem(error: Any, text: str, file: str) -> Problem:
-    lines = text.split("\n")
-    if not hasattr(error, "problem_mark"):
-        place = Place(file, text.count("\n", 0, error.position) + 1)
-        return Problem(f"holds the control character U+{error.character:04X}; remove it", place)
-    marks = [mark for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
-    number = marks[0].line if marks else 0
-    line, column = lines[number], marks[0].column if marks else 0
-    bare = re.sub(_QUOTED, "", line)
-    if "\t" in line[: column + 1]:
-        message = "has a tab; YAML is indented and spaced with spaces only"
-    elif "\xa0" in line[: column + 1]:
-        message = _NO_BREAK_SPACE
-    elif "${{" in bare and ("flow" in (error.context or "") or re.search(r"[\[{].*\$\{\{", bare)):
-        message = 'inside { } or [ ], a value with a placeholder needs quotes, as in {name: "${{ matrix.name }}"}'
-    elif "alias" in f"{error.context} {error.problem}":
-        message = f"{error.problem}; put a value that starts with * in quotes"
-    elif "mapping values are not allowed" in (error.problem or ""):
-        message = "has a `: ` where no key can start; check the indentation, or put the value in quotes"
-    else:
-        context = f" ({error.context} that starts on line {marks[-1].line + 1})" if error.context and marks else ""
-        message = f"is not valid YAML: {error.problem}{context}"
-    return Problem(message, Place(file, number + 1))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from muster.config.source import Map, Node, Seq, Text
-from muster.config.suggest import hint
+from muster.config.suggest import hint, nearest
 from muster.errors import BadInput, Place, Problem
 from muster.ownership import slug
 
 PLACEHOLDER = re.compile(r"\$\{\{\s*((?:matrix|muster)\.[^{}]*)\}\}")
 _FORM = re.compile(r"([\w-]+(?:\.[\w-]+)+)\s*(\|\s*slug\s*)?")
+_ATTEMPT = re.compile(r"(?:\$\{\{?|\{\{)\s*(\w+)\.([\w-]+)")
 _HARMLESS = re.compile(r"[\w@%+=:,./-]*", re.ASCII)
 
 
@@ -59,6 +60,7 @@ class Placeholders:
         if isinstance(node, Seq):
             filled = (self.fill(item, problems) for item in node)
             return Seq(node.place, (item for item in filled if item is not None))
+        problems += self._near_misses(node)
         if not has_placeholder(node):
             return node
         try:
@@ -67,6 +69,13 @@ class Placeholders:
             problems.extend(error.problems)
             return node
         return None if value is None else _placed(value, node)
+
+    def _near_misses(self, text: Text) -> Iterator[Problem]:
+        """With a brace too few or `matrix` misspelt, it would stay in the text unnoticed."""
+        for found in _ATTEMPT.finditer(text):
+            if found[2] in self.matrix and not PLACEHOLDER.match(text, found.start()) and nearest(found[1], ["matrix"]):
+                message = f"`{found[0]}` does not make a placeholder; write ${{{{ matrix.{found[2]} }}}}"
+                yield Problem(message, text.place)
 
     def expand(self, value: Any, file: str, text: str) -> Any:
         """The same for plain values, which another system's parser made of `text`. Raises BadInput."""

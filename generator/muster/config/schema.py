@@ -63,6 +63,9 @@ _TRIGGERS = {
     "workflow_dispatch": record("Run by hand. This is always on.", {}),
 }
 
+_EVENTS = [name for name in _TRIGGERS if name != "schedule"]
+_EVENT: Schema = {"enum": _EVENTS, "errorMessage": f"list {', '.join(_EVENTS)}, or write `on: {{schedule: nightly}}`"}
+
 _COMBINATIONS: Schema = {"type": "object", "minProperties": 1, "propertyNames": IDENTIFIER}
 _AXIS: Schema = {"type": "array", "minItems": 1, "items": {"type": ["string", "object"]}}
 _MATRIX: Schema = {
@@ -95,7 +98,7 @@ SUITE = record(
     {
         "on": either(
             "When the workflow runs: events, or events with their filters. It can always be run by hand.",
-            {"type": "array", "items": {"enum": [name for name in _TRIGGERS if name != "schedule"]}},
+            {"type": "array", "items": _EVENT},
             record("Events.", _TRIGGERS),
         ),
         "matrix": _MATRIX,
@@ -177,6 +180,16 @@ CONFIG = record(
     },
     required=["suites"],
 )
+
+# For telling where a key belongs that was written somewhere else.
+HOMES: dict[str, Schema] = {
+    "in a job file, or in a suite's `defaults`": DEFAULTS["properties"],
+    "in muster.yml, directly under a suite's name": SUITE["properties"],
+    "in a suite's `matrix`": _MATRIX["properties"],
+    "under a suite's `on`": _TRIGGERS,
+    "in muster.yml, in one of the `node-types`": NODE_TYPE_KEYS,
+    "at the top of muster.yml": CONFIG["properties"],
+}
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from muster.errors import Place
@@ -63,6 +63,18 @@ def items(node: Node | None) -> list[Node]:
     if node is None or (isinstance(node, Text) and node.is_null):
         return []
     return node if isinstance(node, Seq) else [node]
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """The value and all that is in it."""
+    yield node
+    if not isinstance(node, Text):
+        for each in node.values() if isinstance(node, Map) else node:
+            yield from walk(each)
+
+
+def texts(node: Node) -> Iterator[Text]:
+    return (each for each in walk(node) if isinstance(each, Text))
 
 
 def as_text(node: Node) -> Any:

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from muster.config.model import Codecov, Input, Matrix, Suite, Triggers
-from muster.config.source import Map, Text, items, locate, section
+from muster.config.placeholders import PLACEHOLDER
+from muster.config.source import Map, Text, items, locate, section, texts
+from muster.config.suggest import hint
 from muster.errors import Place, Problem
 
 _SCHEDULE_WORDS = ("hourly", "nightly", "weekly")
@@ -33,11 +35,23 @@ def suite_problems(source: Map) -> Iterator[Problem]:
         for name in (name for name in filters if f"{name}-ignore" in filters):
             message = f"GitHub refuses this beside `{name}`; list it there with a ! in front"
             yield Problem(message, locate(filters, f"{name}-ignore"))
+    yield from _unknown_axes(source)
     inputs = section(source, "inputs")
     for name in inputs:
         default, options = section(inputs, name).get("default"), items(section(inputs, name).get("options"))
         if default is not None and options and default not in options:
             yield Problem("must be one of `options`", default.place)
+
+
+def _unknown_axes(suite: Map) -> Iterator[Problem]:
+    """Planning would find these too, but only once the file's other mistakes are gone."""
+    matrix = section(suite, "matrix")
+    included = (name for entry in items(matrix.get("include")) if isinstance(entry, Map) for name in entry)
+    known = [name for name in (*matrix, *included) if name not in ("include", "exclude")]
+    for text in texts(section(suite, "defaults")):
+        for found in PLACEHOLDER.finditer(text):
+            if (axis := re.match(r"matrix\.([\w-]+)", found[1])) and axis[1] not in known:
+                yield Problem(f"{found[0]}: matrix has no `{axis[1]}` here; {hint(axis[1], known)}", text.place)
 
 
 def _is_cron(line: str) -> bool:

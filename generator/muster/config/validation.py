@@ -12,8 +12,9 @@ from muster.config.coercion import coerce
 from muster.config.durations import parse_duration
 from muster.config.keys import Schema, forms, type_of, types
 from muster.config.placeholders import has_placeholder
+from muster.config.schema import HOMES
 from muster.config.source import Node, locate
-from muster.config.suggest import hint, nearest
+from muster.config.suggest import hint, listed, nearest, respelt
 from muster.errors import Problem
 
 _TYPE_NAMES = {
@@ -74,8 +75,7 @@ def _explain(error: ValidationError, node: Node) -> Iterator[Problem]:
     known = schema.get("properties", {}) if isinstance(schema, dict) else {}
     if error.validator == "additionalProperties":
         for key in (key for key in value if key not in known):
-            advice = "put a space after the colon" if ":" in key else hint(key, known)
-            yield Problem(f"unknown key; {advice}", locate(node, *path, key))
+            yield Problem(f"unknown key; {_about_unknown(key, known)}", locate(node, *path, key))
     elif error.validator == "required":
         misspelt = {nearest(key, known) for key in value if key not in known}
         for key in (key for key in schema["required"] if key not in value and key not in misspelt):
@@ -85,6 +85,27 @@ def _explain(error: ValidationError, node: Node) -> Iterator[Problem]:
         yield Problem(_message(error), locate(node, *path, value))
     else:
         yield Problem(_message(error), locate(node, *path))
+
+
+def _about_unknown(key: str, known: Schema) -> str:
+    if ":" in key:
+        return "put a space after the colon"
+    homes = (home for home, keys in HOMES.items() if key in keys and not respelt(key, known))
+    return next((f"it belongs {home}" for home in homes), None) or hint(key, known)
+
+
+def _about_type(value: Any, schema: Schema) -> str:
+    """How to write what was probably meant."""
+    wanted = {name: form for form in forms(schema) for name in types(form)}
+    if isinstance(value, str) and "array" in wanted and ", " in value:
+        return f"; write [{value}], or put it in quotes if it is one value"
+    if "string" in wanted and isinstance(value, dict):
+        return "; put text that holds `: ` in quotes"
+    if "string" in wanted and isinstance(value, list):
+        return "; write a script's lines after `|`" if "script" in schema.get("description", "") else "; give one value"
+    if keys := wanted.get("object", {}).get("properties"):
+        return f"; its keys are {listed(keys)}"
+    return "; write `name: value` lines, without dashes" if "object" in wanted else ""
 
 
 def _message(error: ValidationError) -> str:
@@ -97,14 +118,13 @@ def _message(error: ValidationError) -> str:
     match error.validator:
         case "type" | "anyOf" | "oneOf" if error.validator == "type" or "type" not in schema:
             wanted = dict.fromkeys(_TYPE_NAMES[name] for form in forms(schema) for name in types(form))
-            quote = "; put text that holds `: ` in quotes" if "text" in wanted and isinstance(value, dict) else ""
-            return f"must be {' or '.join(wanted)}, not {shown}{quote}"
+            return f"must be {' or '.join(wanted)}, not {shown}{_about_type(value, schema)}"
         case "anyOf" | "oneOf" if all("required" in form for form in rule):
             return "needs one of " + ", ".join(" with ".join(f"`{key}`" for key in form["required"]) for form in rule)
         case "enum" | "const":
             allowed = rule if error.validator == "enum" else [rule]
             names = [each if isinstance(each, str) else json.dumps(each) for each in allowed]
-            return f"cannot be {shown}; {hint(str(value), names)}"
+            return f"cannot be {shown}; {schema.get('errorMessage') or hint(str(value), names)}"
         case "format":
             return str(error.cause)
         case "pattern":

@@ -35,7 +35,8 @@ def _interpreter(file: str, text: str) -> str | None:
 def is_foreign(file: str, text: str) -> bool:
     return (
         _interpreter(file, text) is not None
-        or _has_key(text, "apiVersion", "$schema", "properties", "type")
+        or _has_key(text, "apiVersion", "$schema", "properties")
+        or (_has_key(text, "type") and not _has_key(text, "run", "pytest"))
         or (_has_key(text, "command") and _has_key(text, "environment", "compute", "code"))
     )
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from muster.config.coercion import coerce
 from muster.config.job_schema import COMMAND_KEYS, DEFAULTS
 from muster.config.model import Config
 from muster.config.parsing import parse_yaml
-from muster.config.placeholders import Placeholders
-from muster.config.source import Map, Node, Text, items, without_anchors
+from muster.config.placeholders import Placeholders, holds_placeholder
+from muster.config.source import Map, Node, Text, items, walk, without_anchors
 from muster.config.text import read_text
 from muster.config.validation import mistakes
 from muster.errors import BadInput, Problem
@@ -60,12 +63,13 @@ class JobReader:
         keys = coerce(source, DEFAULTS)
         unseen = {key: value for key, value in keys.items() if repr((key, value)) not in self._valid}
         problems += mistakes(unseen, source, DEFAULTS, unfilled=bool(problems))
+        root = self._config.root
+        if not problems:
+            self._valid.update(map(repr, unseen.items()))
+        if parsed.source is not None or not file:
+            return _native(root, file, keys, source, problems)
         if problems:
             raise BadInput(*problems)
-        self._valid.update(map(repr, unseen.items()))
-        root = self._config.root
-        if parsed.source is not None or not file:
-            return read_native(root, file, keys, source)
         expand = partial(replace(placeholders, guarded=True).expand, file=file, text=parsed.text)
         settings, nodes = read_settings(keys, source), read_nodes(keys, source)
         return read_foreign(
@@ -82,6 +86,30 @@ class JobReader:
             except BadInput as error:
                 self._files[file] = error
         return self._files[file]
+
+
+def _native(root: Path, file: str | None, keys: Mapping[str, Any], source: Map, problems: list[Problem]) -> Job:
+    """Reads on without the keys that have mistakes, so that those of the other keys are found too."""
+    faulty = _faulty(source, problems)
+    while True:
+        sound = {key: each for key, each in keys.items() if key not in faulty}
+        if problems:
+            sound = {key: each for key, each in sound.items() if not holds_placeholder(each)}
+        try:
+            job = read_native(root, file, sound if sound.keys() & COMMAND_KEYS else {**sound, "run": ""}, source)
+        except BadInput as error:
+            problems += error.problems
+            if newly := _faulty(source, error.problems) - faulty:
+                faulty |= newly
+                continue
+        if problems:
+            raise BadInput(*problems)
+        return job
+
+
+def _faulty(source: Map, problems: Sequence[Problem]) -> set[str]:
+    places = {each.place for each in problems}
+    return {key for key, node in source.items() if places and any(each.place in places for each in walk(node))}
 
 
 def _with_nodes(placeholders: Placeholders, nodes: int) -> Placeholders:

@@ -11,7 +11,7 @@ from typing import Any
 from muster.agent.spec import Role
 from muster.config.job_schema import COMMAND_KEYS, JOB_KEYS
 from muster.config.paths import find_files, matching
-from muster.config.source import Map, Node, Text, locate, section
+from muster.config.source import Map, locate, section, texts
 from muster.config.suggest import nearest
 from muster.errors import BadInput, Problem
 from muster.jobfiles import foreign_keys
@@ -22,6 +22,11 @@ from muster.jobfiles.settings import read_nodes, read_settings
 ELASTIC_RESTARTS = 3
 
 _GITHUBS_OWN = re.compile(r"\$\{\{\s*(secrets|github|env|vars|inputs)\.[^{}]*\}\}")
+_LAUNCHES = re.compile(
+    r"^ *(?:\w+=\S* +)*"
+    r"(torchrun|python[\d.]* -m torch\.distributed\.(?:run|launch)|accelerate launch|deepspeed|mpirun)\s",
+    re.MULTILINE,
+)
 
 
 def read_native(root: Path, file: str | None, keys: Mapping[str, Any], source: Map) -> Job:
@@ -37,14 +42,13 @@ def read_native(root: Path, file: str | None, keys: Mapping[str, Any], source: M
     )
 
 
-def _notes(node: Node) -> Iterator[str]:
+def _notes(source: Map) -> Iterator[str]:
     """What would work in a workflow, and is only text here."""
-    if not isinstance(node, Text):
-        for each in node.values() if isinstance(node, Map) else node:
-            yield from _notes(each)
-    elif found := _GITHUBS_OWN.search(node):
-        advice = "list the name under `secrets`" if found[1] == "secrets" else "muster replaces `matrix.` and `muster.`"
-        yield f"{node.place}: {found[0]} stays as it is; {advice}"
+    for text in texts(source):
+        if found := _GITHUBS_OWN.search(text):
+            secret = found[1] == "secrets"
+            advice = "list the name under `secrets`" if secret else "muster replaces `matrix.` and `muster.`"
+            yield f"{text.place}: {found[0]} stays as it is; {advice}"
 
 
 def contradictions(source: Map, own: Map, *, has_file: bool) -> Iterator[Problem]:
@@ -73,6 +77,9 @@ def contradictions(source: Map, own: Map, *, has_file: bool) -> Iterator[Problem
     for key in ("pytest-args", "test-timeout", "allow-no-tests"):
         if key in own and commands and not tests:
             yield Problem(f"applies to `pytest` and `pytest-each`, not to `{commands[0]}`", locate(source, key))
+    if "launcher" not in source and (found := _LAUNCHES.search(str(source.get("run", "")))):
+        message = f"each rank would start `{found[1]}` again; write `python SCRIPT`, or add `launcher: none`"
+        yield Problem(message, locate(source, "run"))
     if str(source.get("checkout")).lower() in ("false", "no", "off"):
         yield Problem("muster's own jobs always run in the checkout; remove this key", locate(source, "checkout"))
 

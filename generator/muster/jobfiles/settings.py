@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ _AS_WRITTEN = (
     "infra-retries",
     "test-retries",
 )
+_NOT_ONE_REQUIREMENT = re.compile(r"[\w.\[\]=<>~!*-]*[\w*\]] +[A-Za-z.-]")
 _POD_KEYS = ("pod", "mounts", "resources", "service-account")
 
 
@@ -56,6 +58,11 @@ def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
         for path, mount in keys.get("mounts", {}).items()
         if len(mount.keys() & MOUNT_SOURCES) != 1
     ]
+    problems += [
+        Problem("must be one requirement; list several as [a, b], and use `setup` for pip's options", place)
+        for index, each in enumerate(keys.get("packages", ()))
+        if _NOT_ONE_REQUIREMENT.match(each) and (place := locate(source, "packages", index))
+    ]
     shared = keys.get("shared", False)
     if problems:
         raise BadInput(*problems)
@@ -72,7 +79,15 @@ def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
 
 
 def _paths(written: list[str], source: Map, *path: str) -> tuple[str, ...]:
-    return tuple(normalise(each, locate(source, *path, index)) for index, each in enumerate(written))
+    paths, problems = [], []
+    for index, each in enumerate(written):
+        try:
+            paths.append(normalise(each, locate(source, *path, index)))
+        except BadInput as error:
+            problems += error.problems
+    if problems:
+        raise BadInput(*problems)
+    return tuple(paths)
 
 
 def _checkout(written: Any, source: Map) -> Checkout | None:

@@ -8,7 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from muster.config.model import Config
-from muster.errors import BadInput, Place, Problem
+from muster.config.source import locate
+from muster.errors import BadInput, Problem
 from muster.ownership import digest
 from muster.workflows.document import Commented
 
@@ -52,7 +53,7 @@ def home_of(config: Config) -> Home:
     else:
         return Home(path)
     message = f"{config.action!r} does not say where muster's actions are: {advice}"
-    raise BadInput(Problem(message, Place(config.file, key="action")))
+    raise BadInput(Problem(message, locate(config.source, "action")))
 
 
 def keep_bumped(fresh: str, existing: str) -> str:

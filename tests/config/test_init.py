@@ -5,7 +5,11 @@ import platform
 import re
 from importlib import metadata
 
+from jsonschema import Draft7Validator
+from ruamel.yaml import YAML
+
 from muster.starter.create import create
+from tests.support.lint import findings
 
 DISTRIBUTED_TEST = "import torch.distributed as dist\n\ndef test_sum():\n    dist.init_process_group('gloo')\n"
 EKSCTL = """
@@ -34,8 +38,16 @@ def uncommented(text):
     return re.sub(r"^( *)# (?= *(?:[\w-]+:|- ))(?!yaml-language)", r"\1", text, flags=re.MULTILINE)
 
 
-def test_in_an_empty_folder_and_never_twice(repo):
-    assert "muster run smoke --local" in repo.muster("init").stdout
+def test_its_next_steps_work_in_an_empty_folder_and_it_never_overwrites(repo):
+    steps = re.findall(r"^  muster (.+?)  ", repo.muster("init").stdout, re.MULTILINE)
+    assert steps == ["run smoke --local", "plan", "generate"]
+    for step in steps:
+        repo.muster(*step.split())
+    assert repo.result()["verdict"] == "passed"
+    assert findings(repo.root) == ""
+    schema = re.search(r"\$schema=(\S+)", repo.read("muster.yml"))[1]
+    Draft7Validator(json.loads(repo.read(schema))).validate(YAML(typ="safe").load(repo.read("muster.yml")))
+
     written = repo.read("muster.yml")
     (repo.root / "sub").mkdir()
     assert "never overwrites" in repo.muster("init", cwd="sub", code=2).stderr
@@ -55,7 +67,11 @@ def test_what_it_finds_in_a_project(project, monkeypatch):
             "tests/test_é, b.py": DISTRIBUTED_TEST,
             "tests/test_plain.py": "def test_plain(): pass",
             "tests/test_spawn.py": DISTRIBUTED_TEST + "    torch.multiprocessing.spawn(main)\n",
-            "pyproject.toml": "[project]\nname = 'p'",
+            "tests/workers.py": "import torch.distributed\ndef on_two_ranks(test): elastic_launch(test)",
+            "tests/test_helped.py": f"from .workers import on_two_ranks\n{DISTRIBUTED_TEST}",
+            "tests/test_store.py": DISTRIBUTED_TEST.replace("'gloo'", "'gloo', rank=0, store=HashStore()"),
+            "tests/test_nccl.py": DISTRIBUTED_TEST.replace("gloo", "nccl"),
+            "pyproject.toml": "[project]\nname = 'p'\n[project.optional-dependencies]\ndev = []\ntest = []",
             "train.py": "",
             "jobs/here.yaml": manifest("train.py"),
             "jobs/in-image.yaml": manifest("/opt/train.py"),
@@ -82,7 +98,21 @@ def test_what_it_finds_in_a_project(project, monkeypatch):
     job = project.only_job(suite="multi-node")
     assert job.workload.roles[0].pytest == [["tests/test_é, b.py"]]
     assert (job.settings.python, job.settings.packages) == (python, (f"torch=={torch}.*", "pytest"))
-    assert job.settings.setup == "pip install -e ."
+    assert job.settings.setup == 'pip install -e ".[test]"'
+    launches = project.only_job(suite="multi-process").workload.roles[0].pytest
+    assert launches == [["tests/test_helped.py"], ["tests/test_spawn.py"], ["tests/test_store.py"]]
+
+    assert "multi-node-gpu" not in config.suites
+    path.write_text(uncommented(path.read_text()))
+    assert project.only_job(suite="multi-node-gpu").workload.roles[0].pytest == [["tests/test_nccl.py"]]
+
+
+def test_a_project_that_needs_a_compiler_is_not_run_unasked(project):
+    project.write({"test_a.py": DISTRIBUTED_TEST, "setup.py": "setup(ext_modules=[])", "requirements-dev.txt": ""})
+    path, _ = create(project.root)
+    assert project.ids() == ["smoke_local"]
+    path.write_text(uncommented(path.read_text()))
+    assert project.only_job(suite="multi-node").settings.setup == "pip install -e . -r requirements-dev.txt"
 
 
 def test_a_pinned_framework_and_an_install_from_github(project, monkeypatch, tmp_path):

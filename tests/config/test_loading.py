@@ -202,6 +202,9 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("suites: {s: {nodes: 2}}", "s.nodes: unknown key; it belongs in a job file, or in a suite's `defaults`"),
         ("suites: {s: {strategy: {}}}", "s.strategy: unknown key; did you mean `matrix`?"),
         ("suites: {s: {}}\nclusters: {c: {provider: aws}}", "cannot be `aws`; did you mean `eks`?"),
+        ("suites: {s: {codecov: '${{ matrix.a }}'}}", "s.codecov: cannot hold a placeholder"),
+        ("suites: {s: {runs-on: 'a-${{ matrix.a }}'}}", "s.runs-on: cannot hold a placeholder"),
+        ("suites: {s: {steps: {after: {run: 'a ${{ matrix.a }}'}}}}", "it has only ${{ matrix.lane }}"),
         ("suites: {s: {on: nightly}}", "or write `on: {schedule: nightly}`"),
         ("suites: {s: {on: {push: main}}}", "not `main`; its keys are branches, "),
         (

@@ -9,7 +9,10 @@ import re
 
 import pytest
 import yaml
+from jsonschema import Draft7Validator
+from ruamel.yaml import YAML
 
+from muster.config.editors import config_schema
 from muster.config.job_schema import COMMAND_KEYS, DEFAULTS, JOB_KEYS
 from muster.config.schema import CONFIG, SUITE
 from tests.config.conftest import Project
@@ -23,6 +26,7 @@ MANIFEST = {
     "metadata": {"name": "stand-in"},
     "spec": {"template": {"spec": {"containers": [{"name": "main", "image": "i", "command": ["true"]}]}}},
 }
+IN_AN_EDITOR = Draft7Validator(config_schema())
 FOREIGN_KEYS = DEFAULTS["properties"].keys() - JOB_KEYS.keys()
 
 
@@ -124,6 +128,15 @@ def test_example(block, tmp_path):
         if used := re.search(r"muster((?:/actions/[\w-]+)?)(?:@|$)", step["uses"]):
             action = yaml.safe_load((REPOSITORY / f".{used[1]}/action.yml").read_text())
             assert step.get("with", {}).keys() <= action["inputs"].keys()
+
+
+@pytest.mark.parametrize("block", EXAMPLES, ids=lambda block: f"{block.page}:{block.line}")
+def test_an_editor_finds_no_fault(block):
+    if as_config(block):
+        keys = YAML(typ="safe").load(block.text)
+        if not is_some_of(CONFIG, keys):
+            keys = {"suites": {"example": keys if is_some_of(SUITE, keys) else {"defaults": keys}}}
+        IN_AN_EDITOR.validate({"suites": {"example": {}}, **keys})
 
 
 def steps_in(value):

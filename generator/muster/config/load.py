@@ -10,7 +10,8 @@ from muster.config.location import find_config, repository_root
 from muster.config.matrix import MatrixReader
 from muster.config.model import LOCAL_CLUSTER, LOCAL_NODE_TYPE, Config, Suite
 from muster.config.parsing import parse_yaml
-from muster.config.source import Map, section, without_anchors
+from muster.config.placeholders import has_placeholder
+from muster.config.source import Map, Node, items, section, texts, without_anchors
 from muster.config.suites import build_suite, suite_problems
 from muster.config.text import read_text
 from muster.config.validation import conform, in_file_order
@@ -40,7 +41,7 @@ def parse_config(root: Path, file: str, text: str) -> Config:
     suites = {name: section(section(source, "suites"), name) for name in section(source, "suites")}
     reader = MatrixReader(root, {*node_types, *section(source, "node-types")}, problems)
     matrices = {name: reader.read(section(node, "matrix")) for name, node in suites.items()}
-    problems += _suite_problems(suites)
+    problems += _suite_problems(suites) + _stray_placeholders(source, suites)
     if problems:
         raise BadInput(*in_file_order(problems))
     return Config(
@@ -61,6 +62,17 @@ def _entries(source: Map, key: str, problems: list[Problem]) -> dict[str, Map]:
     if "local" in named:
         problems.append(Problem("`local` is built in; choose another name", named["local"].place))
     return {name: section(named, name) for name in named if name != "local"}
+
+
+def _stray_placeholders(source: Map, suites: dict[str, Map]) -> list[Problem]:
+    """Those in keys that all cells share, which nothing would replace."""
+    per_cell: list[Node] = [section(source, key) for key in ("clusters", "node-types", "images")]
+    for suite in suites.values():
+        steps = (step for listed in section(suite, "steps").values() for step in items(listed) if isinstance(step, Map))
+        per_cell += [section(suite, "defaults"), section(suite, "matrix"), *items(suite.get("paths")), *steps]
+    allowed = {id(text) for node in per_cell for text in texts(node)}
+    message = "cannot hold a placeholder, since it is the same for all cells; write the value itself"
+    return [Problem(message, text.place) for text in texts(source) if id(text) not in allowed and has_placeholder(text)]
 
 
 def _suite_problems(suites: dict[str, Map]) -> list[Problem]:

@@ -36,6 +36,11 @@ def suite_problems(source: Map) -> Iterator[Problem]:
             message = f"GitHub refuses this beside `{name}`; list it there with a ! in front"
             yield Problem(message, locate(filters, f"{name}-ignore"))
     yield from _unknown_axes(source)
+    for text in texts(section(source, "steps")):
+        for found in PLACEHOLDER.finditer(text):
+            if found[1].strip() != "matrix.lane":
+                message = "a step belongs to a lane, which may run several cells; it has only ${{ matrix.lane }}"
+                yield Problem(f"{found[0]} has no value here: {message}", text.place)
     inputs = section(source, "inputs")
     for name in inputs:
         default, options = section(inputs, name).get("default"), items(section(inputs, name).get("options"))

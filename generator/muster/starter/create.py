@@ -30,7 +30,7 @@ def create(start: Path) -> tuple[Path, list[Draft]]:
     clusters = _clusters(root, project)
     names = list(clusters)
     drafts = [writing.smoke(names), *_job_suites(root, project, names), *writing.code_suites(project, names)]
-    drafts = [each for each in drafts if not each.ready or _rehearsed(root, each, {})]
+    drafts = [each for each in drafts if each.obstacle or _rehearsed(root, each, {})]
     path = root / CONFIG_FILES[0]
     with path.open("x", encoding="utf-8", newline="\n") as stream:
         stream.write(writing.config_text(drafts, clusters, surroundings.action_home()))
@@ -57,14 +57,14 @@ def _job_suites(root: Path, project: Project, node_types: Sequence[str]) -> Iter
     tried = [*project.job_files.items()][:_MOST_TRIED]
     here = {file: kind for file, kind in tried if _runs_here(root, file, kind)}
     if here:
-        yield writing.job_suite("jobs", here, "Job files whose code is in this repository.", node_types, ready=True)
+        yield writing.job_suite("jobs", here, node_types)
     if elsewhere := {file: kind for file, kind in project.job_files.items() if file not in here}:
-        about = "Job files that need a cluster, or their image. Choose a node type; `muster plan` says what else."
-        yield writing.job_suite("cluster-jobs", elsewhere, about, node_types, ready=False)
+        obstacle = "its jobs need a cluster, or their image; choose a node type"
+        yield writing.job_suite("cluster-jobs", elsewhere, node_types, obstacle)
 
 
 def _runs_here(root: Path, file: str, kind: str | None) -> bool:
     """Another system's job mostly runs code from its image, which a rehearsal does not have."""
-    cells = _rehearsed(root, writing.job_suite("jobs", {file: kind}, "", [], ready=True), {})
+    cells = _rehearsed(root, writing.job_suite("jobs", {file: kind}, []), {})
     named = (root / path for cell in cells for path in named_in_commands(root, cell.job))
     return bool(cells) and (kind is None or any(root in path.parents and os.path.isfile(path) for path in named))

@@ -10,23 +10,17 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from muster.config.job_schema import COMMAND_KEYS, JOB_KEYS
 from muster.config.text import read_text
 from muster.errors import BadInput
 from muster.jobfiles.foreign import describe
+from muster.starter.code import FRAMEWORKS, Code, read_code
 from muster.steps.payload_git import listed_files
 
-_JOINS_A_GROUP = {
-    "torch": re.compile(r"\b(init_process_group|init_device_mesh|deepspeed\.init_distributed)\("),
-    "jax": re.compile(r"\bjax\.distributed\.initialize\("),
-}
-_STARTS_WORKERS = re.compile(
-    r"\b(spawn|start_processes|elastic_launch|notebook_launcher|Process|Popen)\(|MultiProcessTestCase|\btorchrun['\"]"
-    r"|strategy=['\"]ddp"
-)
-_HAS_TESTS = re.compile(r"^\s*(async )?def test", re.MULTILINE)
+_COMPILES = re.compile(r"\b(maturin|scikit.build|mesonpy|ext_modules|rust_extensions)\b")
+_FOR_TESTS = ("test", "tests", "testing", "dev")
 _PROBE = """
 import importlib.metadata, json, sys
 found = {"python": "%d.%d" % sys.version_info[:2]}
@@ -44,25 +38,26 @@ class Project:
     # {file: its kind}, where muster's own is None.
     job_files: dict[str, str | None] = field(default_factory=dict)
     eksctl_files: dict[str, str] = field(default_factory=dict)
-    # By framework: test files, or folders whose conftest.py does it for them, that join a process group.
-    rank_tests: dict[str, list[str]] = field(default_factory=dict)
-    spawning_tests: list[str] = field(default_factory=list)
-    scripts: list[str] = field(default_factory=list)
+    code: Code = field(default_factory=Code)
     # Major and minor, of Python and of the frameworks.
     installed: Mapping[str, str] = field(default_factory=dict)
     declared: Mapping[str, str] = field(default_factory=dict)
     setup: str | None = None
+    compiles: bool = False
 
 
 def survey(root: Path) -> Project:
     project = Project(installed=_installed(), declared=_declared(root), setup=_setup(root))
+    project.compiles = any(_COMPILES.search(_text(root, file)) for file in ("pyproject.toml", "setup.py"))
+    python = {}
     for file, text in _texts(root):
         if file.endswith(".py"):
-            _note_python(project, file, text)
+            python[file] = text
         elif re.search(r"^apiVersion: *['\"]?eksctl\.io/", text, re.MULTILINE):
             project.eksctl_files[file] = text
         elif (kind := describe(file, text)) or _is_own_job(text):
             project.job_files[file] = kind
+    project.code = read_code(python)
     return project
 
 
@@ -86,25 +81,11 @@ def _is_own_job(text: str) -> bool:
     return keys <= JOB_KEYS.keys() and len(keys) > 1 and not keys.isdisjoint(COMMAND_KEYS)
 
 
-def _note_python(project: Project, file: str, text: str) -> None:
-    framework = next((name for name, call in _JOINS_A_GROUP.items() if call.search(text)), None)
-    path = PurePosixPath(file)
-    is_test = (path.match("test_*.py") or path.match("*_test.py")) and _HAS_TESTS.search(text)
-    if is_test and _STARTS_WORKERS.search(text) and re.search(r"torch\.distributed|lightning", text):
-        project.spawning_tests.append(file)
-    elif framework and is_test:
-        project.rank_tests.setdefault(framework, []).append(file)
-    elif framework and path.name == "conftest.py" and not _STARTS_WORKERS.search(text):
-        project.rank_tests.setdefault(framework, []).append(str(path.parent))
-    elif framework == "torch" and not _STARTS_WORKERS.search(text) and ("__main__" in text or "def " not in text):
-        project.scripts.append(file)
-
-
 def _installed() -> dict[str, str]:
     """Asks the Python that a local job would get, which need not be muster's own."""
     python = shutil.which("python") or shutil.which("python3") or sys.executable
     try:
-        answer = subprocess.run([python, "-I", "-c", _PROBE, *_JOINS_A_GROUP], capture_output=True, timeout=60)
+        answer = subprocess.run([python, "-I", "-c", _PROBE, *FRAMEWORKS], capture_output=True, timeout=60)
         found = json.loads(answer.stdout)
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return {}
@@ -114,14 +95,23 @@ def _installed() -> dict[str, str]:
 def _declared(root: Path) -> dict[str, str]:
     """Pinned versions only: a lower bound says little about what the project is run on."""
     requirements = "\n".join(_text(root, file) for file in ("requirements.txt", "pyproject.toml", "setup.py"))
-    pins = {
-        name: re.search(rf"(?<![\w-]){name}(?:\[.*?\])? *[=~]= *(\d+\.\d+)", requirements) for name in _JOINS_A_GROUP
-    }
+    pins = {name: re.search(rf"(?<![\w-]){name}(?:\[.*?\])? *[=~]= *(\d+\.\d+)", requirements) for name in FRAMEWORKS}
     pins["python"] = re.match(r"\s*(3\.\d+)", _text(root, ".python-version"))
     return {name: pin[1] for name, pin in pins.items() if pin}
 
 
 def _setup(root: Path) -> str | None:
-    if (root / "setup.py").is_file() or re.search(r"^\[(project|tool\.poetry)\]", _text(root, "pyproject.toml"), re.M):
-        return "pip install -e ."
-    return "pip install -r requirements.txt" if (root / "requirements.txt").is_file() else None
+    """Installs the project, and what its tests need."""
+    pyproject, script = _text(root, "pyproject.toml"), _text(root, "setup.py")
+    is_package = script or re.search(r"^\[(project|tool\.poetry)\]", pyproject, re.MULTILINE)
+    extras = pyproject.partition("[project.optional-dependencies]")[2].partition("\n[")[0]
+    extras += script.partition("extras_require")[2]
+    if extra := next(
+        (name for name in _FOR_TESTS if re.search(rf"""^{name} *=|["']{name}["']:""", extras, re.M)), None
+    ):
+        return f'pip install -e ".[{extra}]"'
+    forms = ("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "requirements/{}.txt")
+    listed = [form.format(name) for name in _FOR_TESTS for form in forms if (root / form.format(name)).is_file()]
+    own = ["-e ."] if is_package else ["-r requirements.txt"] if (root / "requirements.txt").is_file() else []
+    wanted = own + [f"-r {file}" for file in listed[:1]]
+    return f"pip install {' '.join(wanted)}" if wanted else None

@@ -41,11 +41,11 @@ _EXAMPLE_CLUSTER = Found(
 
 @dataclass(frozen=True)
 class Draft:
-    """A suite. One that is not `ready` to be rehearsed is written as a comment."""
+    """A suite. With an `obstacle` to rehearsing it at once, it is written as a comment."""
 
     name: str
     text: str
-    ready: bool
+    obstacle: str | None = None
 
 
 def flow(value: Any) -> str:
@@ -64,7 +64,7 @@ def config_text(drafts: Sequence[Draft], clusters: Mapping[str, Found], action: 
     if action:
         parts.append(f"action: {action}  # where the workflows find muster's actions\n")
     parts.append(_hardware(clusters) if clusters else _commented(_hardware({"eks": _EXAMPLE_CLUSTER})))
-    suites = (each.text if each.ready else _commented(each.text) for each in drafts)
+    suites = (_commented(each.text) if each.obstacle else each.text for each in drafts)
     return "\n".join([*parts, "suites:\n" + textwrap.indent("\n".join(suites), "  ")])
 
 
@@ -87,7 +87,7 @@ def _hardware(clusters: Mapping[str, Found]) -> str:
 
 
 def smoke(node_types: Sequence[str]) -> Draft:
-    return Draft(SMOKE, _SMOKE.format(others=_others(node_types)), ready=True)
+    return Draft(SMOKE, _SMOKE.format(others=_others(node_types)))
 
 
 def _others(node_types: Sequence[str]) -> str:
@@ -95,45 +95,61 @@ def _others(node_types: Sequence[str]) -> str:
 
 
 def code_suites(project: Project, node_types: Sequence[str]) -> Iterator[Draft]:
-    def draft(name: str, about: str, framework: str, keys: Sequence[str], ready: bool = True) -> Draft:
-        tests = keys[-1].startswith("pytest")
-        installed = framework in project.installed
-        about += (
-            ""
-            if installed or not ready
-            else f"\n# {framework} is not installed here, so a rehearsal would download it."
-        )
-        lines = [f"# {about}", *_head(name), *_versions(project, framework, tests, node_types), *_indented(keys)]
-        return Draft(name, "\n".join(lines) + "\n", ready and installed)
+    code = project.code
 
-    for framework, paths in project.rank_tests.items():
-        launcher = [] if framework == "torch" else ["launcher: plain"]
+    def draft(name: str, about: str, framework: str, keys: Sequence[str], obstacle: str | None) -> Draft:
+        if framework not in project.installed:
+            obstacle = obstacle or f"{framework} is not installed here, so a rehearsal would download it"
+        if project.compiles:
+            obstacle = obstacle or "its `setup` compiles code, and needs the tools for that"
+        versions = _versions(project, framework, keys[-1].startswith("pytest"), node_types)
+        lines = [*_head(name, about, obstacle), *versions, *_indented(keys)]
+        return Draft(name, "\n".join(lines) + "\n", obstacle)
+
+    def tests(name: str, about: str, framework: str, keys: list[str], key: str, paths: list[str]) -> Iterator[Draft]:
+        if anywhere := [path for path in paths if path not in code.need_gpus]:
+            yield draft(name, about, framework, [*keys, _listing(key, anywhere)], None)
+        if on_gpus := [path for path in paths if path in code.need_gpus]:
+            obstacle = "its tests seem to need GPUs; choose a node type that has them"
+            yield draft(f"{name}-gpu", about, framework, [*keys, _listing(key, on_gpus)], obstacle)
+
+    for framework, paths in code.rank_tests.items():
+        name, keys = ("multi-node", []) if framework == "torch" else (f"multi-node-{framework}", ["launcher: plain"])
         about = "These tests join a process group, so pytest runs them on every rank."
-        name = "multi-node" if framework == "torch" else f"multi-node-{framework}"
-        yield draft(name, about, framework, ["nodes: 2", *launcher, _listing("pytest", _outermost(paths))])
-    if project.spawning_tests and not project.rank_tests:
-        about = "These tests start their own workers, so each file gets a launch of its own."
-        yield draft(
-            "multi-process", about, "torch", ["launcher: none", _listing("pytest-each", project.spawning_tests)]
-        )
-    if not (project.rank_tests or project.spawning_tests):
-        script = shlex.quote(project.scripts[0] if project.scripts else "train.py")
-        about = "A training script on two nodes. Give it arguments that make it short."
-        yield draft("train", about, "torch", ["nodes: 2", f"run: {flow(f'python {script}')}"], ready=False)
+        yield from tests(name, about, framework, ["nodes: 2", *keys], "pytest", _outermost(paths))
+    about = "These tests start their own process groups, so each file gets a launch of its own."
+    yield from tests("multi-process", about, "torch", ["launcher: none"], "pytest-each", code.spawning_tests)
+    if not code.rank_tests and (code.scripts or not code.spawning_tests):
+        scripts = sorted(code.scripts, key=lambda file: (file in code.need_gpus, file.count("/")))
+        command = flow(f"python {shlex.quote(scripts[0] if scripts else 'train.py')}")
+        obstacle = "give the script arguments that make it short" if scripts else "name your training script"
+        yield draft("train", "A training script on two nodes.", "torch", ["nodes: 2", f"run: {command}"], obstacle)
 
 
-def job_suite(name: str, files: Mapping[str, str | None], about: str, node_types: Sequence[str], ready: bool) -> Draft:
-    lines = [f"# {about}", *_head(name), f"    node-type: [local]{_others(node_types)}", "    job:"]
+def job_suite(
+    name: str, files: Mapping[str, str | None], node_types: Sequence[str], obstacle: str | None = None
+) -> Draft:
+    lines = [
+        *_head(name, "Job files that are in this repository.", obstacle),
+        f"    node-type: [local]{_others(node_types)}",
+        "    job:",
+    ]
     lines += [f"      - {flow(file)}" + (f"  # {kind}" if kind else "") for file, kind in [*files.items()][:MOST_FILES]]
     if len(files) > MOST_FILES:
         lines.append(f"      # and {len(files) - MOST_FILES} more; a glob works here")
     if any(files.values()):
         lines += ["  defaults:", "    checkout: true  # the job gets this repository's files"]
-    return Draft(name, "\n".join(lines) + "\n", ready)
+    return Draft(name, "\n".join(lines) + "\n", obstacle)
 
 
-def _head(name: str) -> list[str]:
-    return [f"{name}:", "  on: [pull_request]", "  matrix:"]
+def _head(name: str, about: str, obstacle: str | None) -> list[str]:
+    return [
+        f"# {about}",
+        *([f"# Not on yet ({obstacle})."] if obstacle else []),
+        f"{name}:",
+        "  on: [pull_request]",
+        "  matrix:",
+    ]
 
 
 def _indented(keys: Sequence[str]) -> list[str]:
@@ -171,5 +187,5 @@ def _holds(folder: str, path: str) -> bool:
 
 def _listing(key: str, paths: Sequence[str]) -> str:
     lines = [f"{key}:", *(f"  - {flow(path)}" for path in paths[:MOST_FILES])]
-    more = [f"  # and {len(paths) - MOST_FILES} more files like these"] if len(paths) > MOST_FILES else []
+    more = [f"  # and {len(paths) - MOST_FILES} more like these"] if len(paths) > MOST_FILES else []
     return "\n".join([*lines, *more])

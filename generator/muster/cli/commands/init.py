@@ -16,8 +16,8 @@ def command() -> None:
 
     path, suites = create(Path.cwd())
     steps = [
-        *([f"muster run {each.name} --local", "rehearse it on this machine"] for each in suites if each.ready),
-        *([f"edit {path.name}", f"`{each.name}` is there as a comment"] for each in suites if not each.ready),
+        *([f"muster run {each.name} --local", "rehearse it on this machine"] for each in suites if not each.obstacle),
+        *([f"edit {path.name}", f"`{each.name}` is a comment: {each.obstacle}"] for each in suites if each.obstacle),
         ["muster plan", "see the cells, and what they could cost"],
         ["muster generate", "write the GitHub workflows; commit them with muster.yml"],
     ]

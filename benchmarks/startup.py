@@ -1,9 +1,11 @@
 """`muster --help` and `muster generate`, against an empty start of the same Python.
 
-Each figure is the least wall time of several rounds, and the commands take turns within a round.
+Each figure is the least of several rounds, and the commands take turns within a round.
+On a busy machine, go by CPU time.
 """
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -51,10 +53,15 @@ def repository(folder: Path, cells: int) -> Path:
     return folder
 
 
-def seconds(command: list[str]) -> float:
-    start = time.perf_counter()
+def clocks() -> dict[str, float]:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return {"wall": time.perf_counter(), "CPU": used.ru_utime + used.ru_stime}
+
+
+def seconds(command: list[str]) -> dict[str, float]:
+    start = clocks()
     subprocess.run(command, check=True, capture_output=True)
-    return time.perf_counter() - start
+    return {clock: now - start[clock] for clock, now in clocks().items()}
 
 
 def main() -> int:
@@ -71,16 +78,20 @@ def main() -> int:
         }
         rounds = [{name: seconds(command) for name, command in commands.items()} for _ in range(ROUNDS)]
         assert (large / ".github/workflows/muster-multi-node.yml").read_text().count("_job-9") >= 25
-    best = {name: min(each[name] for each in rounds) for name in commands}
     rows = [
         ("muster --help", "help", "an empty Python start", "python", 8),
         ("generate, 250 cells", "250", "an empty Python start", "python", 40),
         ("generate, 250 cells", "250", "generate, 25 cells", "25", 10),
     ]
-    for work, measured, against, baseline, target in rows:
-        times = f"{best[measured] * 1000:.0f} ms against {best[baseline] * 1000:.0f} ms for {against}"
-        print(f"{work}: {best[measured] / best[baseline]:.1f}x (target: at most {target}x); {times}")
-    return int(any(best[measured] / best[baseline] > target for _, measured, _, baseline, target in rows))
+    missed = False
+    for clock in clocks():
+        best = {name: min(each[name][clock] for each in rounds) for name in commands}
+        for work, measured, against, baseline, target in rows:
+            ratio = best[measured] / best[baseline]
+            times = f"{best[measured] * 1000:.0f} ms against {best[baseline] * 1000:.0f} ms for {against}"
+            print(f"{work}, {clock} time: {ratio:.1f}x (target: at most {target}x); {times}")
+            missed |= ratio > target
+    return int(missed)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import os
 import pkgutil
@@ -42,6 +44,9 @@ def muster(directory: Path | None) -> None:
 
 
 def main() -> None:
+    # Imports make many objects and little garbage, and at the end nothing needs collecting.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     try:
         with cancellable():
             muster(prog_name="muster")

@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
@@ -14,21 +15,42 @@ from muster.config.source import Map, Node, Seq, Text, items
 from muster.config.syntax import NO_BREAK_SPACE, misreadings, syntax_problem
 from muster.errors import BadInput, Place, Problem
 
-MAX_VALUES = 50_000  # in one file, with aliases expanded
+MAX_VALUES = 20_000  # in one file, with aliases expanded
 MAX_DEPTH = 50
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep; does an alias refer to itself?"
+_TOO_MANY = f"holds more than {MAX_VALUES:,} values once its aliases are expanded"
+
+
+class _TooMany(Exception):
+    pass
+
+
+class _CountingComposer(Composer):
+    """Gives up on a long file without reading it to the end. Keys count here, so it allows twice as many."""
+
+    nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.nodes += 1
+        if self.nodes > 2 * MAX_VALUES:
+            raise _TooMany
+        return super().compose_node(parent, index)
 
 
 def parse_yaml(text: str, file: str, problems: list[Problem]) -> Map:
     """Raises BadInput if nothing can be made of the text. Lesser mistakes are added to `problems`."""
+    reader = YAML(typ="safe", pure=True)
+    reader.Composer = _CountingComposer
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # YAML allows an anchor's name to be used again
-            documents = list(YAML(typ="safe", pure=True).compose_all(text))
+            documents = list(reader.compose_all(text))
     except YAMLError as error:
         raise BadInput(syntax_problem(error, text, file)) from error
+    except _TooMany as error:
+        raise BadInput(Problem(_TOO_MANY, Place(file))) from error
     except RecursionError as error:
         raise BadInput(Problem(_TOO_DEEP, Place(file))) from error
     except (ValueError, OverflowError, AssertionError) as error:  # an escape or a %YAML version out of range
@@ -56,8 +78,7 @@ class _Reader:
         place = Place(self._file, line, key)
         self._values += 1
         if self._values > MAX_VALUES:
-            message = f"holds more than {MAX_VALUES:,} values once its aliases are expanded"
-            raise BadInput(Problem(message, Place(self._file)))
+            raise BadInput(Problem(_TOO_MANY, Place(self._file)))
         if depth > MAX_DEPTH:
             raise BadInput(Problem(_TOO_DEEP, Place(self._file, line)))
         tag = str(node.tag)

@@ -100,6 +100,13 @@ def test_a_list_of_tests(project):
     job = project.job("pytest-each: [t/*.py, u.py::a]", files={"t/a.py": "", "t/b.py": ""}).only_job()
     assert job.workload.roles[0].pytest == [["t/a.py"], ["t/b.py"], ["u.py::a"]]
 
+    job = project.job("pytest-each: list.txt", files={"list.txt": "t/*.py\nt/aa.py::x"}).only_job()
+    assert job.workload.roles[0].pytest == [["t/a.py"], ["t/b.py"], ["t/aa.py::x"]]
+    assert job.notes == ("list.txt:2: there is no t/aa.py in the checkout; did you mean `t/a.py`?",)
+
+    job = project.job("pytest: -x t/*.py --ignore-glob *b.py").only_job()
+    assert job.workload.roles[0].pytest == [["-x", "t/a.py", "t/b.py", "--ignore-glob", "*b.py"]]
+
     project.job("pytest-each: list.txt", files={"list.txt": "a.py\npytest b.py\na.py\n"})
     assert [each[:30] for each in project.mistakes()] == [
         "list.txt:2: is not a test; lis",
@@ -138,6 +145,8 @@ def test_a_list_of_tests(project):
         ("run: a\nexpect: {logs: {matches: '('}}", "2: expect.logs.matches: not a regular expression"),
         ("pytest: -k 'a", "1: pytest: cannot be split into arguments: no closing quotation"),
         ("pytest: python -m pytest t", "1: pytest: holds only pytest's arguments"),
+        ("pytest-each: [gone/*.py]", "1: pytest-each[0]: no file matches `gone/*.py`"),
+        ("pytest: gone/*.py", "1: pytest: no file matches `gone/*.py`"),
         ("pytest-each: gone.txt", "1: pytest-each: no file matches `gone.txt`"),
         ("run: ${{ matrix.tocrh }}", "1: run: ${{ matrix.tocrh }}: matrix has no `tocrh` here; did you mean `torch`?"),
         ("run: a\nnodes: ${{ muster.node }}", "2: nodes: ${{ muster.node }}: muster has no `node` here; did you mean"),

@@ -140,6 +140,13 @@ def test_only_what_shrinks_is_compressed(repo):
     assert shipped(repo.root) == {"data"}
 
 
+def test_a_checkout_of_too_many_files_is_refused(repo, monkeypatch):
+    monkeypatch.setattr("muster.steps.payload_checkout.MAX_CHECKOUT_FILES", 2)
+    untracked(repo.root, "data/1", "data/2", "data/3")
+    with pytest.raises(BadInput, match="more than 2 files, the last of them in data"):
+        packed(repo.root)
+
+
 def test_a_huge_checkout_is_refused_before_it_is_read(repo):
     untracked(repo.root, "weights/model")
     os.truncate(repo.root / "weights/model", 1 << 40)

@@ -6,6 +6,13 @@ import click
 import pytest
 
 from muster.cli import muster
+from muster.config.durations import MAX_SECONDS
+from muster.config.job_schema import MAX_NODES
+from muster.config.parsing import MAX_DEPTH, MAX_VALUES
+from muster.config.text import MAX_FILE_BYTES
+from muster.plan.matrix import MAX_COMBINATIONS
+from muster.steps.payload_checkout import MAX_CHECKOUT_BYTES, MAX_CHECKOUT_FILES
+from muster.workflows.suite import MOST_LANES
 from scripts.write_reference import generated
 from tests.docs.pages import PAGES, blocks, inline
 from tests.support.tools import REPOSITORY
@@ -33,3 +40,17 @@ def test_commands(page):
     scripts += [each.content for each in inline(page, "code_inline")]
     lines = re.findall(r"(?:^|^\$ |&& |bin/)muster ([^\n|&;#>]+)", "\n".join(scripts), re.MULTILINE)
     assert [line for line in lines if not is_a_command(line)] == []
+
+
+def test_the_stated_limits_are_the_real_ones():
+    table = (REPOSITORY / "docs/configuration.md").read_text(encoding="utf-8").partition("| limit | most |")[2]
+    rows = re.findall(r"\| ([^|]+) \|$", table.partition("\n\n")[0], re.MULTILINE)
+    assert rows == [
+        f"{MAX_FILE_BYTES >> 20} MiB",
+        f"{MAX_VALUES:,}, nested {MAX_DEPTH} deep",
+        f"{MAX_COMBINATIONS:,}",
+        f"{MOST_LANES}",
+        f"{MAX_NODES:,}",
+        f"{MAX_SECONDS // 86400} days",
+        f"{MAX_CHECKOUT_BYTES >> 30} GiB, and {MAX_CHECKOUT_FILES:,} files",
+    ]

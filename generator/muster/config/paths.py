@@ -40,10 +40,11 @@ def find_files(root: Path, pattern: str, place: Place | None) -> list[str]:
         return files
     if found == [normal] and os.path.isdir(root / normal):
         raise BadInput(Problem(f"`{pattern}` is a folder; name its files, as in {normal}/*.yml", place))
-    raise BadInput(Problem(f"no file matches `{pattern}`; {_advice(root, normal)}", place))
+    raise BadInput(Problem(f"no file matches `{pattern}`; {advice_on(root, normal)}", place))
 
 
-def _advice(root: Path, pattern: str) -> str:
+def advice_on(root: Path, pattern: str) -> str:
+    """For a path or glob that names nothing."""
     stem, extension = posixpath.splitext(pattern)
     other = stem + {".yml": ".yaml", ".yaml": ".yml"}.get(extension, extension)
     neighbours = matching(root, posixpath.join(posixpath.dirname(pattern), "*"))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from muster.agent.spec import Role
 from muster.config.job_schema import COMMAND_KEYS, JOB_KEYS
-from muster.config.paths import find_files, matching
+from muster.config.paths import advice_on, find_files, matching
 from muster.config.source import Map, locate, section, texts
 from muster.config.suggest import nearest
-from muster.errors import BadInput, Problem
+from muster.errors import BadInput, Place, Problem
 from muster.jobfiles import foreign_keys
 from muster.jobfiles.model import AgentJob, Job, Nodes, RunnerScript, Workload
-from muster.jobfiles.pytest_lists import normalise_test, read_test_list
+from muster.jobfiles.pytest_lists import expand_glob, normalise_test, read_test_list
 from muster.jobfiles.settings import read_nodes, read_settings
 
 ELASTIC_RESTARTS = 3
@@ -32,14 +32,9 @@ _LAUNCHES = re.compile(
 def read_native(root: Path, file: str | None, keys: Mapping[str, Any], source: Map) -> Job:
     nodes = read_nodes(keys, source) or Nodes()
     lists = _test_lists(root, keys, source)
-    return Job(
-        file,
-        _workload(root, keys, source, nodes, lists),
-        nodes,
-        read_settings(keys, source),
-        tuple(_notes(source)),
-        lists,
-    )
+    tests = _tests(root, keys, source, lists)
+    workload = _workload(root, keys, source, nodes, tests)
+    return Job(file, workload, nodes, read_settings(keys, source), (*_notes(source), *_absent(root, tests)), lists)
 
 
 def _notes(source: Map) -> Iterator[str]:
@@ -84,14 +79,14 @@ def contradictions(source: Map, own: Map, *, has_file: bool) -> Iterator[Problem
         yield Problem("muster's own jobs always run in the checkout; remove this key", locate(source, "checkout"))
 
 
-def _workload(root: Path, keys: Mapping[str, Any], source: Map, nodes: Nodes, lists: Sequence[str]) -> Workload:
+def _workload(root: Path, keys: Mapping[str, Any], source: Map, nodes: Nodes, tests: Iterable[str]) -> Workload:
     if "runner" in keys:
         return RunnerScript(keys["runner"])
     if "run" in keys:
         role = Role(nodes.max, script=keys["run"])
     else:
         each = "pytest-each" in keys
-        launches = [[test] for test in _tests(root, keys, lists)] if each else [_arguments(keys, source, "pytest")]
+        launches = [[test] for test in tests] if each else [_with_globs_expanded(root, keys, source)]
         role = Role(nodes.max, pytest=[launch + _arguments(keys, source, "pytest-args") for launch in launches])
     return AgentJob(
         roles=(role,),
@@ -113,6 +108,15 @@ def _arguments(keys: Mapping[str, Any], source: Map, key: str) -> list[str]:
     return arguments
 
 
+def _with_globs_expanded(root: Path, keys: Mapping[str, Any], source: Map) -> list[str]:
+    """As the shell would have, for one who is used to typing these arguments there."""
+    arguments, expanded = _arguments(keys, source, "pytest"), []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        is_path = argument.endswith(".py") and not argument.startswith("-") and before != "--ignore-glob"
+        expanded += expand_glob(root, argument, locate(source, "pytest")) if is_path else [argument]
+    return expanded
+
+
 def _test_lists(root: Path, keys: Mapping[str, Any], source: Map) -> tuple[str, ...]:
     written = keys.get("pytest-each")
     if not isinstance(written, str) or "::" in written or written.endswith(".py"):
@@ -120,10 +124,20 @@ def _test_lists(root: Path, keys: Mapping[str, Any], source: Map) -> tuple[str, 
     return tuple(find_files(root, written, locate(source, "pytest-each")))
 
 
-def _tests(root: Path, keys: Mapping[str, Any], lists: Sequence[str]) -> list[str]:
+def _tests(root: Path, keys: Mapping[str, Any], source: Map, lists: Sequence[str]) -> dict[str, Place]:
+    """Those of `pytest-each`, with where each is named."""
     if lists:
-        return list(dict.fromkeys(test for file in lists for test in read_test_list(root, file)))
-    written = keys["pytest-each"]
-    tests = map(normalise_test, written if isinstance(written, list) else [written])
-    # pytest expands no globs.
-    return list(dict.fromkeys(file for test in tests for file in ("::" not in test and matching(root, test)) or [test]))
+        named = [entry for file in lists for entry in read_test_list(root, file).items()]
+    else:
+        written = keys.get("pytest-each", [])
+        numbered = enumerate(written if isinstance(written, list) else [written])
+        named = [(normalise_test(test), locate(source, "pytest-each", index)) for index, test in numbered]
+    return {test: place for pattern, place in named for test in expand_glob(root, pattern, place)}
+
+
+def _absent(root: Path, tests: Mapping[str, Place]) -> Iterator[str]:
+    """No mistake, since `setup` may make the file."""
+    by_file = {test.partition("::")[0]: place for test, place in tests.items()}
+    for file, place in by_file.items():
+        if not matching(root, file):
+            yield f"{place}: there is no {file} in the checkout; {advice_on(root, file)}"

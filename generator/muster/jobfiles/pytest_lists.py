@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from muster.config.paths import find_files
 from muster.config.text import read_text
 from muster.errors import BadInput, Place, Problem
 
 _COMMAND = re.compile(r"(python[\d.]*\s+-m\s+)?pytest\s")
 
 
-def read_test_list(root: Path, file: str) -> list[str]:
+def read_test_list(root: Path, file: str) -> dict[str, Place]:
     tests: dict[str, int] = {}
     problems = []
     for number, line in enumerate(read_text(root, file).split("\n"), 1):
@@ -25,7 +26,12 @@ def read_test_list(root: Path, file: str) -> list[str]:
         problems.append(Problem("lists no tests", Place(file)))
     if problems:
         raise BadInput(*problems)
-    return list(tests)
+    return {test: Place(file, number) for test, number in tests.items()}
+
+
+def expand_glob(root: Path, test: str, place: Place) -> list[str]:
+    """pytest expands none itself."""
+    return find_files(root, test, place) if "*" in test and "::" not in test else [test]
 
 
 def normalise_test(test: str) -> str:

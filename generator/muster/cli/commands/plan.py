@@ -34,6 +34,8 @@ def command(selection: Selection, inputs: dict[str, str], as_json: bool) -> None
         console.data(json.dumps(showing.as_json(config, lanes), indent=2))
     else:
         console.show(showing.as_text(config, lanes))
+    for note in dict.fromkeys(note for lane in lanes for cell in lane.cells for note in cell.job.notes):
+        console.info(f"note: {note}")
     try:
         check_budget(config, lanes)
     except BadInput as refusal:

@@ -51,6 +51,7 @@ def test_each_way_of_failing_is_one_failed_test_and_the_rest_still_run(repo):
     assert (
         "only rank 1" in blocked["text"] and "line 8 in test_fails_while" in blocked["text"].split("Stack of rank 0")[1]
     )
+    assert "Stack of rank 1" not in blocked["text"]
     assert "SIGABRT" in crashed["message"] and "in test_crashes" in crashed["text"]
     assert "rank 1 skipped the test (no GPU)" in skipped["message"]
     assert "hello from 1" in run.stdout

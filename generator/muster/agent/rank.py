@@ -22,6 +22,7 @@ from .spec import Layout, Spec
 from .threads import background, wait_until
 
 _SECONDS_TO_OBEY_SIGTERM = 3
+_BEFORE_PACKAGES = re.compile(r'(?<![^\s"])/[^\s"]*/(?=(site|dist)-packages/)')
 
 
 @dataclass(frozen=True)
@@ -155,8 +156,8 @@ class Rank:
         kill_marked(RANK_MARK, str(self._inspector.folder))
 
     def _with_short_paths(self, text: str) -> str:
-        """As the repository spells them, and so alike on all nodes."""
-        return text.replace(f"{self._site.layout.checkout}/", "")
+        """From the checkout or from site-packages, and so alike on all nodes."""
+        return _BEFORE_PACKAGES.sub("", text.replace(f"{self._site.layout.checkout}/", ""))
 
     def _tell(self, message: Message) -> None:
         self._site.tell({**message, "rank": self.number, "group": self.group})

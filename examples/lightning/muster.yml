@@ -17,8 +17,11 @@ suites:
     defaults:
       nodes: 2
       launcher: none
-      setup: export NODE_RANK=$MUSTER_NODE_RANK MASTER_ADDR=${MUSTER_HOSTS%%,*} MASTER_PORT=$MUSTER_PORT
-      env: {DEVICES_PER_NODE: 2}
+      env:
+        NODE_RANK: $MUSTER_NODE_RANK
+        MASTER_ADDR: $MUSTER_FIRST_HOST
+        MASTER_PORT: $MUSTER_PORT
+        DEVICES_PER_NODE: 2
       pytest-each: [tests/test_ddp.py::test_every_rank_learns_the_same_line]
       test-timeout: 5m
       coverage: {source: [line_fit]}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import signal
 import sys
 import threading
@@ -22,6 +23,10 @@ _serials = itertools.count()
 _ELASTIC_SETTINGS = "last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=5"
 
 
+def _with_our_variables(value: str, env: Mapping[str, str]) -> str:
+    return re.sub(r"\$(MUSTER_\w+)|\$\{(MUSTER_\w+)\}", lambda found: env.get(found[1] or found[2], found[0]), value)
+
+
 class Launcher:
     """Launchers `plain` and `none`."""
 
@@ -30,7 +35,10 @@ class Launcher:
         self._lock = threading.Lock()
         self._closed = False
         self.ranks: list[Rank] = []
-        self._env = {**site.env, "MUSTER_HOSTS": ",".join(order["hosts"]), "MUSTER_PORT": str(order["spare_port"])}
+        hosts, port = order["hosts"], str(order["spare_port"])
+        env = {**site.env, "MUSTER_HOSTS": ",".join(hosts), "MUSTER_FIRST_HOST": hosts[0], "MUSTER_PORT": port}
+        # Some are known only now, after `setup`, and a pytest job has no shell in which to pass them on.
+        self._env = env | {name: _with_our_variables(env[name], env) for name in site.spec.env if name in env}
 
     def start(self) -> None:
         spec, order = self._site.spec, self._order

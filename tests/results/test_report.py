@@ -126,7 +126,7 @@ def test_a_jobs_text_is_not_markup_in_the_summary(tmp_path):
     assert set(re.findall(r"<(\w+)", html)) == set(ours.split())
     assert html.count("<details") == html.count("</details>") == 2
     assert html.count("<strong>e") == 0
-    assert html.count("<th ") == 3
+    assert html.count("<th ") == 4
 
 
 @pytest.mark.parametrize("cells", [3, 256])
@@ -142,3 +142,13 @@ def test_the_summary_fits_githubs_limit_and_keeps_its_tables(tmp_path, cells):
     assert page.count("❌&nbsp;failed") == page.count("| 1.0s |") == cells
     assert "first line" in page and "E last line" in page
     assert ("More does not fit" in page) == (cells == 256)
+
+
+def test_an_unknown_price_is_never_shown_as_free(tmp_path):
+    for cell, cost in {"s_a": 0.25, "s_b": None, "s_c": 0.0}.items():
+        store(tmp_path, cell, cost=cost)
+
+    report(tmp_path, tmp_path, None)
+
+    page = (tmp_path / "summary.md").read_text()
+    assert "0.25 USD + an unknown cost" in page and page.count("| unknown |") == 1

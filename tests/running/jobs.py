@@ -20,7 +20,7 @@ def write_job(repo, program=None, *, files=None, matrix=None, suite=None, **job)
     keys |= {name.replace("_", "-"): value for name, value in job.items()}
     described = {"defaults": keys, **({"matrix": matrix} if matrix else {}), **(suite or {})}
     main = {"main.py": program} if program else {}
-    repo.write({".gitignore": "muster-results/\n", "muster.yml": {"suites": {"s": described}}, **main, **(files or {})})
+    repo.write({"muster.yml": {"suites": {"s": described}}, **main, **(files or {})})
 
 
 def gloo(program):

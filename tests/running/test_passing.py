@@ -28,7 +28,12 @@ def test_ranks_get_their_variables_and_everything_comes_back(repo):
         print("no newline", end="")
     """
     setup = 'echo "setting up $MUSTER_NODE_RANK"; export FROM_SETUP="a b"; sleep 1000 &'
-    keys = {"env": {"PLAIN": "1"}, "secrets": {"TOKEN": "MY_SECRET"}, "outputs": ["metrics/*.txt"], "shared": {}}
+    keys = {
+        "env": {"PLAIN": "$1 $HOME ${MUSTER_FIRST_HOST}:$MUSTER_NODES"},
+        "secrets": {"TOKEN": "MY_SECRET"},
+        "outputs": ["metrics/*.txt"],
+        "shared": {},
+    }
     write_job(repo, program, processes=2, setup=setup, **keys)
 
     run = repo.muster("run", env={"MY_SECRET": SECRET, "GITHUB_OUTPUT": repo.temp / "output"})
@@ -38,11 +43,12 @@ def test_ranks_get_their_variables_and_everything_comes_back(repo):
     assert statuses(result) == ["passed"] * 4
     env = json.loads((outputs / "node-1" / "env-3.json").read_text())
     expected = {"RANK": "3", "LOCAL_RANK": "1", "WORLD_SIZE": "4", "NODE_RANK": "1", "MASTER_ADDR": "127.0.0.1"}
-    expected |= {"MUSTER_NODES": "2", "MUSTER_HOSTS": "127.0.0.1,127.0.0.1", "FROM_SETUP": "a b", "PLAIN": "1"}
+    expected |= {"MUSTER_NODES": "2", "MUSTER_HOSTS": "127.0.0.1,127.0.0.1", "FROM_SETUP": "a b"}
+    expected |= {"PLAIN": "$1 $HOME 127.0.0.1:2"}
     assert {name: env[name] for name in expected} == expected
     assert env["MASTER_PORT"] != env["MUSTER_PORT"] and "GITHUB_OUTPUT" not in env
     assert sorted(path.name for path in (outputs / "node-0" / "metrics").iterdir()) == ["0.txt", "1.txt"]
-    assert not (repo.root / "metrics").exists()
+    assert repo.git("status", "--porcelain") == ""
     assert log(repo, "rank-2") == "token is ***\nno newline"
     assert log(repo, "setup-node-1") == "setting up 1\n"
     assert "[rank 3] no newline" in run.stdout and SECRET not in run.output

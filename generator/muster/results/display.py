@@ -18,7 +18,7 @@ _MAX_TESTS_IN_FULL = 10
 _MAX_TEXT = 12_000
 _VERDICT_STYLES = {"passed": "green", "flaky": "yellow", "cancelled": "yellow", "infrastructure": "magenta"}
 _STATUS_WORDS = {
-    "failed": "also failed",
+    "failed": "failed",
     "victim": "only lost a peer",
     "stopped": "stopped by muster",
     "lost": "not heard from",
@@ -69,7 +69,7 @@ def show_table(results: Sequence[CellResult], missing: Sequence[str], coverage: 
             wording.tally(result.tests),
             f"{coverage[result.cell]}%" if result.cell in coverage else "",
             duration(sum(result.seconds.values())),
-            "" if result.cost == 0 else wording.money(result.cost, result.currency),
+            wording.money(result.cost, result.currency),
             _why(result),
         ]
         for result in results

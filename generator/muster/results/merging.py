@@ -10,10 +10,13 @@ from pathlib import Path
 from muster import console
 from muster.agent.reasons import Outcome
 from muster.console import github
+from muster.context import on_github
 from muster.results.coverage.totals import DATA, FILE_NAME, HTML, XML, Totals, identities
 from muster.results.finding import StoredCell, find_results
 from muster.results.model import CellResult
 from muster.results.wording import ranks_named
+
+_MAX_ROWS = 24
 
 
 def merge_coverage(root: Path, out: Path, cell_ids: Sequence[str] | None, *, partial: bool = False) -> int:
@@ -72,8 +75,12 @@ def _shortfalls(results: Sequence[CellResult], totals: Totals) -> Iterator[str]:
 def _show(totals: Totals) -> None:
     console.phase(None)
     if totals.table:
+        rows = totals.table.splitlines()
+        # Only GitHub can fold a long table, which would push the failures off a screen.
+        if len(rows) > _MAX_ROWS and not on_github():
+            rows = [rows[0], f"({len(rows) - 4} files: see {HTML}/index.html)", rows[-1]]
         with console.group(f"Coverage: {totals.percent}%"):
-            console.show(totals.table)
+            console.show("\n".join(rows))
     for note in totals.notes:
         console.warning(note)
     for shortfall in totals.shortfalls:

@@ -22,7 +22,7 @@ _MAX_COLUMNS = 8
 _MAX_NOTES = 20
 _ICONS = {"passed": "✅", "flaky": "⚠️", "failed": "❌", "timed-out": "⏱️", "infrastructure": "🔌", "cancelled": "🚫"}
 _PHASE_SQUARES = {"pool": "⬜", "start": "🟨", "setup": "🟧", "run": "🟦", "collect": "🟪"}
-_TIMELINE_SQUARES = 12
+_TIMELINE_SQUARES = 10
 
 
 def render(
@@ -37,7 +37,8 @@ def render(
             top += [f"**{markdown.text(suite)}**", grid] if len(suites) > 1 else [grid]
     bottom = [*_coverage(coverage), *_timeline(results, coverage)]
     for tests, characters in _DETAIL:
-        middle = [part for result in results for part in _account(result, tests, characters)]
+        unfolded: set[str] = set()
+        middle = [part for result in results for part in _account(result, tests, characters, unfolded)]
         if _size([*top, *middle, *bottom]) <= _MAX_BYTES:
             return "\n\n".join([*top, *middle, *bottom]) + "\n"
     # What is cut short is the list of failures, unless the tables alone are too large.
@@ -95,8 +96,8 @@ def _grid(results: Sequence[CellResult]) -> str:
     )
 
 
-def _account(result: CellResult, max_tests: int, characters: int) -> Iterator[str]:
-    """What went wrong in a cell, or is worth knowing about one that passed."""
+def _account(result: CellResult, max_tests: int, characters: int, unfolded: set[str]) -> Iterator[str]:
+    """What went wrong in a cell, or is worth knowing about one that passed. A test is unfolded in one cell only."""
     remarks = "\n".join(f"- {markdown.text(remark)}" for remark in wording.remarks(result)[:_MAX_NOTES])
     if result.verdict is Outcome.PASSED:
         if remarks:
@@ -111,7 +112,9 @@ def _account(result: CellResult, max_tests: int, characters: int) -> Iterator[st
     for index, test in enumerate(failed[:max_tests]):
         at_fault = f" on {wording.ranks_named(test.ranks)}" if test.ranks else ""
         body = [markdown.text(test.message), markdown.block(test.text, characters) if test.text else ""]
-        yield markdown.details(markdown.code(test.id) + at_fault, "\n\n".join(filter(None, body)), opened=index == 0)
+        opened = index == 0 and test.id not in unfolded
+        unfolded.update([test.id] if opened else [])
+        yield markdown.details(markdown.code(test.id) + at_fault, "\n\n".join(filter(None, body)), opened=opened)
     if len(failed) > max_tests:
         yield f"junit.xml has {counted(len(failed) - max_tests, 'more failed test')}."
     if remarks:

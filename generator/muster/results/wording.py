@@ -87,14 +87,16 @@ def axis_value(value: Any) -> str:
 
 
 def money(amount: float | None, currency: str) -> str:
-    if amount is None:
-        return ""
-    return f"<0.01 {currency}" if 0 < amount < 0.005 else f"{amount:,.2f} {currency}"
+    """Nothing for what is free."""
+    if not amount:
+        return "unknown" if amount is None else ""
+    return f"<0.01 {currency}" if amount < 0.005 else f"{amount:,.2f} {currency}"
 
 
 def total_cost(results: Sequence[CellResult]) -> str:
     sums: dict[str, float] = {}
     for result in results:
-        if result.cost is not None:
+        if result.cost:
             sums[result.currency] = sums.get(result.currency, 0) + result.cost
-    return " + ".join(money(amount, currency) for currency, amount in sums.items())
+    unknown = ["an unknown cost"] if any(result.cost is None for result in results) else []
+    return " + ".join([*(money(amount, currency) for currency, amount in sums.items()), *unknown])

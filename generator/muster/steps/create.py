@@ -13,7 +13,7 @@ from muster.agent.threads import background
 from muster.config.model import Config
 from muster.context import RunContext
 from muster.errors import InfrastructureError
-from muster.files import remove_tree
+from muster.files import remove_tree, write_atomically
 from muster.pipeline import hooks
 from muster.plan.model import Lane, Selection
 from muster.providers.protocol import Pending
@@ -40,6 +40,8 @@ def open_lane(
         else:
             console.info(f"{cell.id} passed in an earlier attempt, and is not run again")
     remove_tree(folder)
+    if not out.exists():
+        write_atomically(out / ".gitignore", "*\n")
     run.state.save()
     return run
 

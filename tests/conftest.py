@@ -32,6 +32,7 @@ _NO_LOGINS = {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
+    "DOCKER_HOST": f"unix://{os.devnull}",
 }
 
 

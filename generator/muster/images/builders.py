@@ -21,6 +21,8 @@ from muster.images.model import Build
 from muster.pipeline.scripts import ProgramFailed
 
 BUILDER = "MUSTER_BUILDER"
+# Both builders push while they build, and have one exit code for the registry's faults and the Dockerfile's.
+_PUSH_FAILED = re.compile(r"^ *(Error: failed pushing cache|ERROR: .*failed to push)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,26 @@ def choose_builder() -> Builder:
     raise BadInput(f"building `images` needs {needed.get(wanted) or ', or '.join(needed.values())}; install it here")
 
 
-def _flags(order: Order) -> list[str]:
-    """Those that both builders spell alike."""
+def _build(order: Order, command: Sequence[str], env: Mapping[str, str]) -> None:
+    """Adds the flags that both builders spell alike."""
     build = order.build
     single = {"file": build.dockerfile, "tag": order.tag, "target": build.target, "platform": build.platform}
-    return [
+    flags = [
         *(f"--{name}={value}" for name, value in single.items() if value),
         *(f"--build-arg={name}={value}" for name, value in build.args.items()),
         *(f"--secret=id={name},env={variable}" for name, variable in build.secrets.items()),
     ]
+    try:
+        order.run([*command, *flags, f"./{build.context}"], env)
+    except ProgramFailed as error:
+        if _PUSH_FAILED.search(str(error)):
+            raise _cannot_push(order, error) from error
+        raise
+
+
+def _cannot_push(order: Order, error: ProgramFailed) -> InfrastructureError:
+    advice = "Check the login, and that it may write there" if order.login else "Log in to it, or set `credentials`"
+    return InfrastructureError(Reason.PROVIDER, f"cannot push {order.tag}. {advice}. The builder {error}")
 
 
 def _buildah(order: Order) -> str:
@@ -70,11 +83,11 @@ def _buildah(order: Order) -> str:
         env = {"REGISTRY_AUTH_FILE": str(order.folder / "auth.json")}
     cache = [f"--cache-from={build.repository}", f"--cache-to={build.repository}"] if build.cache else []
     # In the OCI format buildah ignores SHELL.
-    order.run(["buildah", "build", "--layers", "--format=docker", *_flags(order), *cache, f"./{build.context}"], env)
+    _build(order, ["buildah", "build", "--layers", "--format=docker", *cache], env)
     try:
         order.run(["buildah", "push", "--digestfile", order.folder / "digest", order.tag], env)
     except ProgramFailed as error:
-        raise InfrastructureError(Reason.PROVIDER, f"cannot push {order.tag}: buildah {error}") from error
+        raise _cannot_push(order, error) from error
     return (order.folder / "digest").read_text().strip()
 
 
@@ -82,8 +95,8 @@ def _buildx(order: Order) -> str:
     metadata = order.folder / "metadata.json"
     env = {"DOCKER_CONFIG": str(_docker_folder_with(order.login, order.folder / "docker"))} if order.login else {}
     with _buildx_cache(order, env) as cache:
-        flags = [*_flags(order), *cache, "--push", "--provenance=false", "--progress=plain"]
-        order.run(["docker", "buildx", "build", *flags, f"--metadata-file={metadata}", f"./{order.build.context}"], env)
+        flags = [*cache, "--push", "--provenance=false", "--progress=plain", f"--metadata-file={metadata}"]
+        _build(order, ["docker", "buildx", "build", *flags], env)
     return str(_read(metadata).get("containerimage.digest"))
 
 

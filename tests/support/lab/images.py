@@ -65,6 +65,8 @@ def _write(target, name, path, layer):
         "os": "linux",
         "config": {"Env": [f"PATH={path}"], "Cmd": ["/busybox", "sleep", "inf"]},
         "rootfs": {"type": "layers", "diff_ids": ["sha256:" + hashlib.sha256(layer).hexdigest()]},
+        # buildah caches no layer of an image that has no history.
+        "history": [{"created": "2025-01-01T00:00:00Z", "created_by": "the lab"}],
     }
     manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
     with tarfile.open(target, "w") as tar:

@@ -1,0 +1,108 @@
+"""`muster images build`, with a real buildah and a real registry."""
+
+import base64
+import json
+import re
+import sys
+
+import pytest
+
+from tests.pipelines.registry import BASE, CREDENTIALS, PASSWORD
+
+
+def project(repo, address, build, **matrix):
+    images = {"registry": address, "credentials": CREDENTIALS, "build": {"app": build}}
+    defaults = {"image": "${{ muster.images.app }}", "run": "true"}
+    config = {
+        "clusters": {"c": {"provider": "kubernetes"}},
+        "node-types": {"n": {"cluster": "c"}},
+        "images": images,
+        "suites": {"s": {"matrix": {"node-type": "n", **matrix}, "defaults": defaults}},
+    }
+    return repo.write({"muster.yml": config}).git("rev-parse", "HEAD")
+
+
+@pytest.mark.cluster
+def test_buildah_pushes_each_variant_and_reuses_layers_from_the_registry(repo, registry, tmp_path):
+    repo.env |= registry.env | {"TOKEN": "a-build-secret"}
+    dockerfile = f"""
+        FROM {BASE}
+        ARG TORCH
+        RUN --mount=type=secret,id=token ["/busybox", "sh", "-c", "echo torch=$TORCH $(/busybox cat /run/secrets/token)"]
+    """
+    repo.write({"docker/Dockerfile": dockerfile})
+    build = {"context": "docker", "args": {"TORCH": "${{ matrix.torch }}"}, "secrets": {"token": "TOKEN"}}
+    commit = project(repo, f"{registry.host}/variants", build, torch=["2.8", "2.9"])
+
+    first = repo.muster("images", "build", "--out", tmp_path / "records")
+    for torch in ("2.8", "2.9"):
+        variant = torch.replace(".", "-")
+        image = f"{registry.host}/variants/app@{registry.digest('variants/app', f'{commit}-{variant}')}"
+        assert f"\n[app.{variant}] torch={torch} ***\n" in first.stdout
+        assert f"\napp.{variant} {image}\n" in first.stdout
+        assert json.loads((tmp_path / f"records/app.{variant}.json").read_text())["image"] == image
+
+    # Another runner has none of the layers, and still does not run the step. A changed file is not the commit's.
+    with open(repo.root / "docker/Dockerfile", "a") as file:
+        file.write("ENV CHANGED=1\n")
+    second = repo.muster("images", "build", "--image", "app.2-8", env={"BUILDAH_STORE": tmp_path / "store"})
+    assert "torch=2.8" not in second.stdout and "app.2-9" not in second.output
+    assert registry.digest("variants/app", f"{commit}-2-8-dirty") in second.stdout
+    assert registry.digest("variants/app", f"{commit}-2-8") in first.stdout
+
+
+@pytest.mark.cluster
+def test_a_failed_build_is_the_codes_fault_and_a_refused_push_is_not(repo, registry):
+    repo.env |= registry.env
+    repo.write({"Dockerfile": f'FROM {BASE}\nRUN ["/busybox", "sh", "-c", "echo no compiler; exit 7"]\n'})
+    project(repo, f"{registry.host}/failing", {})
+    failed = repo.muster("images", "build", code=1)
+    assert re.search(r"the build of image app exited with 7\n(.*\n)*  no compiler", failed.stderr)
+
+    repo.write({"Dockerfile": "FROM scratch\nCOPY Dockerfile /\n"})
+    refused = repo.muster("images", "build", env={"REGISTRY_PASSWORD": "wrong-password"}, code=3)
+    assert "cannot push" in refused.stderr
+
+    missing = repo.muster("images", "build", env={"REGISTRY_PASSWORD": None}, code=2)
+    assert "needs the secret REGISTRY_PASSWORD" in missing.stderr
+
+
+DOCKER = f"""#!{sys.executable} -IS
+import json, os, sys
+if sys.argv[1:] == ["buildx", "inspect"]:
+    sys.exit(print("Name:   default\\nDriver: docker\\n"))
+with open(os.environ["DOCKER_CONFIG"] + "/config.json") as config, open(os.environ["CALLS"], "a") as calls:
+    print(json.dumps({{"arguments": sys.argv[1:], "config": json.load(config)}}), file=calls)
+for each in sys.argv:
+    if each.startswith("--metadata-file="):
+        json.dump({{"containerimage.digest": "sha256:" + "b" * 64}}, open(each.partition("=")[2], "w"))
+"""
+
+
+def test_buildx_gets_a_cache_and_a_login_that_stays_out_of_the_users_config(repo, tmp_path):
+    """Docker needs an engine, so a script stands in for it."""
+    own = '{"credsStore": "desktop"}'
+    repo.write({"Dockerfile": "FROM scratch\n", "bin/docker": DOCKER, "docker/config.json": own})
+    commit = project(repo, "registry.test/ci", {"platform": "linux/amd64"})
+    env = {"PATH": f"{repo.root}/bin:/usr/bin:/bin", "DOCKER_CONFIG": repo.root / "docker", "CALLS": tmp_path / "calls"}
+    secrets = {"REGISTRY_USER": "someone", "REGISTRY_PASSWORD": PASSWORD}
+
+    built = repo.muster("images", "build", env=env | secrets | {"GITHUB_ACTIONS": "true"})
+
+    assert f"app registry.test/ci/app@sha256:{'b' * 64}\n" in built.stdout
+    create, build, remove = map(json.loads, (tmp_path / "calls").read_text().splitlines())
+    name = remove["arguments"][-1]
+    assert create["arguments"] == ["buildx", "create", f"--name={name}", "--driver=docker-container"]
+    assert {
+        f"--builder={name}",
+        f"--tag=registry.test/ci/app:{commit}",
+        "--platform=linux/amd64",
+        "--cache-from=type=registry,ref=registry.test/ci/app:cache",
+        "--push",
+    } < set(build["arguments"])
+    assert build["config"] == {
+        "credsStore": "desktop",
+        "credHelpers": {"registry.test": ""},
+        "auths": {"registry.test": {"auth": base64.b64encode(f"someone:{PASSWORD}".encode()).decode()}},
+    }
+    assert repo.read("docker/config.json") == own

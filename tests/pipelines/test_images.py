@@ -1,13 +1,11 @@
 """`muster images build`, with a real buildah and a real registry."""
 
-import base64
 import json
 import re
-import sys
 
 import pytest
 
-from tests.pipelines.registry import BASE, CREDENTIALS, PASSWORD
+from tests.pipelines.registry import BASE, CREDENTIALS
 
 
 def project(repo, address, build, **matrix):
@@ -25,10 +23,11 @@ def project(repo, address, build, **matrix):
 @pytest.mark.cluster
 def test_buildah_pushes_each_variant_and_reuses_layers_from_the_registry(repo, registry, tmp_path):
     repo.env |= registry.env | {"TOKEN": "a-build-secret"}
+    script = "echo torch=$TORCH $(/busybox cat /run/secrets/token)"
     dockerfile = f"""
         FROM {BASE}
         ARG TORCH
-        RUN --mount=type=secret,id=token ["/busybox", "sh", "-c", "echo torch=$TORCH $(/busybox cat /run/secrets/token)"]
+        RUN --mount=type=secret,id=token ["/busybox", "sh", "-c", "{script}"]
     """
     repo.write({"docker/Dockerfile": dockerfile})
     build = {"context": "docker", "args": {"TORCH": "${{ matrix.torch }}"}, "secrets": {"token": "TOKEN"}}
@@ -65,44 +64,3 @@ def test_a_failed_build_is_the_codes_fault_and_a_refused_push_is_not(repo, regis
 
     missing = repo.muster("images", "build", env={"REGISTRY_PASSWORD": None}, code=2)
     assert "needs the secret REGISTRY_PASSWORD" in missing.stderr
-
-
-DOCKER = f"""#!{sys.executable} -IS
-import json, os, sys
-if sys.argv[1:] == ["buildx", "inspect"]:
-    sys.exit(print("Name:   default\\nDriver: docker\\n"))
-with open(os.environ["DOCKER_CONFIG"] + "/config.json") as config, open(os.environ["CALLS"], "a") as calls:
-    print(json.dumps({{"arguments": sys.argv[1:], "config": json.load(config)}}), file=calls)
-for each in sys.argv:
-    if each.startswith("--metadata-file="):
-        json.dump({{"containerimage.digest": "sha256:" + "b" * 64}}, open(each.partition("=")[2], "w"))
-"""
-
-
-def test_buildx_gets_a_cache_and_a_login_that_stays_out_of_the_users_config(repo, tmp_path):
-    """Docker needs an engine, so a script stands in for it."""
-    own = '{"credsStore": "desktop"}'
-    repo.write({"Dockerfile": "FROM scratch\n", "bin/docker": DOCKER, "docker/config.json": own})
-    commit = project(repo, "registry.test/ci", {"platform": "linux/amd64"})
-    env = {"PATH": f"{repo.root}/bin:/usr/bin:/bin", "DOCKER_CONFIG": repo.root / "docker", "CALLS": tmp_path / "calls"}
-    secrets = {"REGISTRY_USER": "someone", "REGISTRY_PASSWORD": PASSWORD}
-
-    built = repo.muster("images", "build", env=env | secrets | {"GITHUB_ACTIONS": "true"})
-
-    assert f"app registry.test/ci/app@sha256:{'b' * 64}\n" in built.stdout
-    create, build, remove = map(json.loads, (tmp_path / "calls").read_text().splitlines())
-    name = remove["arguments"][-1]
-    assert create["arguments"] == ["buildx", "create", f"--name={name}", "--driver=docker-container"]
-    assert {
-        f"--builder={name}",
-        f"--tag=registry.test/ci/app:{commit}",
-        "--platform=linux/amd64",
-        "--cache-from=type=registry,ref=registry.test/ci/app:cache",
-        "--push",
-    } < set(build["arguments"])
-    assert build["config"] == {
-        "credsStore": "desktop",
-        "credHelpers": {"registry.test": ""},
-        "auths": {"registry.test": {"auth": base64.b64encode(f"someone:{PASSWORD}".encode()).decode()}},
-    }
-    assert repo.read("docker/config.json") == own

@@ -144,9 +144,13 @@ class Run:
         artifacts.mkdir()
         return cls(str(10**9 + random.randbelow(10**9)), 1, artifacts)
 
+    @property
+    def has_ended(self):
+        return self.process.code is not None
+
     def jobs(self, id=None):
         """The jobs that have started, in that order."""
-        jobs = {}
+        jobs, with_failed_step = {}, set()
         for line in self.process.stdout.splitlines(keepends=True):
             entry = json.loads(line) if line.startswith("{") and line.endswith("}\n") else {}
             if "jobID" not in entry or entry.get("jobResult") == "skipped":
@@ -154,10 +158,17 @@ class Run:
             name = entry["job"].strip().partition("/")[2]
             job = jobs.setdefault(name, Job(entry["jobID"], name, entry.get("matrix") or {}))
             job.result = entry.get("jobResult", job.result)
+            if entry.get("stepResult") == "failure":
+                with_failed_step.add(name)
             if entry.get("command") == "summary":
                 job.summary += entry["content"]
             elif not _CHATTER.match(entry["msg"]):
                 job.lines.append(entry["msg"].rstrip("\r\n"))
+        # Once one job of a matrix has failed, act says so of all that end later.
+        failed = {jobs[name].id for name in with_failed_step}
+        for name, job in jobs.items():
+            if job.result == "failure" and job.id in failed and name not in with_failed_step:
+                job.result = "success"
         return [job for job in jobs.values() if id in (None, job.id)]
 
     def job(self, id):
@@ -184,7 +195,7 @@ class Run:
         """Waits until the regular expression matches `count` times in the jobs' logs; returns the last match."""
 
         def found():
-            ended = self.process.code is not None
+            ended = self.has_ended
             matches = list(re.finditer(pattern, self.log, re.MULTILINE))
             assert len(matches) >= count or not ended, f"ended without printing {pattern!r}:\n{self}"
             return matches[count - 1] if len(matches) >= count else None
@@ -197,7 +208,7 @@ class Run:
         return self
 
     def wait(self, code=0, seconds=540):
-        wait_for(lambda: self.process.code is not None, lambda: f"the end of\n{self}", seconds)
+        wait_for(lambda: self.has_ended, lambda: f"the end of\n{self}", seconds)
         assert code in (None, self.process.code), f"expected exit {code}:\n{self}"
         assert "this is a bug in muster" not in self.log, str(self)
         return self

@@ -36,7 +36,8 @@ class Building:
         self._stopped = threading.Event()
         missing = [build for build in builds if afresh or not self._adopt(build)]
         for build in missing:
-            secret_values([*build.secrets.values(), *build.registry.credentials.values()], f"image {build.name}")
+            secret_values(build.secrets.values(), f"image {build.name}")
+            logins.from_secrets(build.registry)
         builder = choose_builder() if missing else None
         self._threads = ThreadPoolExecutor(_AT_ONCE, "build")
         self._running = [self._threads.submit(self._build, builder, build) for build in missing if builder]
@@ -90,9 +91,9 @@ class Building:
 
 def _has_changes(root: Path, build: Build) -> bool:
     """What is not the commit's must not get the commit's tag."""
-    changes = ["git", "status", "--porcelain", "--untracked-files=no", "--", build.context, build.dockerfile]
+    status = ["git", "--no-optional-locks", "status", "--porcelain", "--untracked-files=no", "--"]
     try:
-        return bool(subprocess.run(changes, cwd=root, capture_output=True).stdout)
+        return bool(subprocess.run([*status, build.context, build.dockerfile], cwd=root, capture_output=True).stdout)
     except FileNotFoundError:
         return False
 

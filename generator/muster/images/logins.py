@@ -33,14 +33,22 @@ class RegistryLogin:
 
 def log_in(registry: Registry) -> RegistryLogin | None:
     """None where the config gives no way in: the builder's own login and the nodes' own rights must do."""
-    if names := registry.credentials:
-        values = secret_values(names.values(), f"registry {registry.host}")
-        return RegistryLogin(registry.host, values[names["username"]], values[names["password"]])
+    if login := from_secrets(registry):
+        return login
     if hosts.uses_github_token(registry) and (token := os.environ.get(hosts.GITHUB_TOKEN)):
         return RegistryLogin(registry.host, os.environ.get("GITHUB_ACTOR") or "muster", token)
     if cloud := _cloud(registry):
         return RegistryLogin(registry.host, *patiently(lambda: cloud.password(registry)))
     return None
+
+
+def from_secrets(registry: Registry) -> RegistryLogin | None:
+    """The user name is not masked, as it is often a part of the images' names."""
+    if not (names := registry.credentials):
+        return None
+    values = secret_values(names.values(), f"registry {registry.host}", mask=False)
+    console.mask([values[names["password"]]])
+    return RegistryLogin(registry.host, values[names["username"]], values[names["password"]])
 
 
 def before_push(build: Build) -> None:

@@ -40,10 +40,15 @@ def with_images(root: Path, lane: Lane, context: RunContext, folder: Path) -> La
 
 def ready_lane(root: Path, lane: Lane, provider: Provider, context: RunContext, owner: Owner) -> None:
     """Once the cluster is there: `prepare` has run, its outputs are in `root`, and the pods can pull their images."""
-    builds = needs.builds(lane.cells)
     cluster = RunCluster(lane.cluster, [lane], context)
     cluster.provider = provider
-    cluster.prepare(root, builds, again_if_failed=False)
+    cluster.prepare(root, needs.builds(lane.cells), again_if_failed=False)
+    put_pull_secret(lane, provider, context, owner)
+
+
+def put_pull_secret(lane: Lane, provider: Provider, context: RunContext, owner: Owner) -> None:
+    """Also before each launch, as a cloud's login may last for less time than a lane does."""
+    builds = needs.builds(lane.cells)
     if _needs_pull_secret(builds) and (client := kubernetes_client(provider)):
         from muster.pipeline.pull_secret import PullSecret
 

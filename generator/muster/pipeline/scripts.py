@@ -80,12 +80,13 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def secret_values(names: Iterable[str], user: str) -> dict[str, str]:
-    """From the environment. They are masked from now on."""
+def secret_values(names: Iterable[str], user: str, *, mask: bool = True) -> dict[str, str]:
+    """From the environment."""
     values = {name: os.environ.get(name, "") for name in names}
     if missing := [name for name, value in values.items() if not value]:
         raise BadInput(
             f"{user} needs the secret {', '.join(missing)}; set it in the environment, or in the repository's secrets"
         )
-    console.mask(values.values())
+    if mask:
+        console.mask(values.values())
     return values

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from muster import console
 from muster.agent.events import Submitted
+from muster.pipeline import hooks
 from muster.steps.create import await_pool
 from muster.steps.lane import LaneRun, runs_on_runner
 from muster.steps.launches import check_secrets, with_variables
@@ -28,6 +29,7 @@ def launch_job(run: LaneRun) -> None:
     for note in cell.job.notes if not progress.earlier_tries else ():
         console.notice(note)
 
+    hooks.put_pull_secret(run.lane, run.provider, run.state.context, run.owner)
     spec = launch.spec
     Mirror(launch.folder).emit(
         Submitted(

@@ -65,6 +65,7 @@ def delete(
     """Delete a run's jobs and pools, found by their tags. Safe to repeat."""
     from muster import console
     from muster.cli.planning import plan_earlier_run
+    from muster.context import known_run
     from muster.pipeline import hooks
     from muster.steps.delete import delete_lanes, forget, is_narrowed
     from muster.steps.state import state_root
@@ -77,7 +78,8 @@ def delete(
     try:
         kept = delete_lanes(plan.lanes, plan.context, plan.out, whole_suites=whole, wait=not no_wait, force=force)
     finally:
-        if whole:
+        # Only a run that has its id from outside can have lanes elsewhere, which still need the cluster.
+        if whole or not (run or known_run()):
             hooks.end_run(plan.config.root, plan.lanes, plan.context, wait=not no_wait, force=force)
     if not (kept or no_wait):
         forget(plan.lanes, plan.context, state_root(plan.config.root, state))

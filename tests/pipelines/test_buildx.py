@@ -1,0 +1,124 @@
+"""What buildx is told, and the logins that it gets. Docker needs an engine, so a script stands in for it."""
+
+import base64
+import json
+import sys
+
+from muster.config.load import load_config
+from muster.images.clouds import acr
+from muster.images.model import Registry
+from tests.clouds.standins import Aks, Eks, Gke
+from tests.clouds.standins.cloud import route
+from tests.clouds.standins.serving import Reply
+from tests.pipelines.registry import CREDENTIALS, PASSWORD, SECRETS, USERNAME
+
+DIGEST = "sha256:" + "b" * 64
+DOCKER = f"""#!{sys.executable} -IS
+import json, os, sys
+if sys.argv[1:] == ["buildx", "inspect"]:
+    sys.exit(print("Name:   default\\nDriver: docker\\n"))
+with open(os.environ["DOCKER_CONFIG"] + "/config.json") as config, open("calls", "a") as calls:
+    print(json.dumps({{"arguments": sys.argv[1:], "config": json.load(config)}}), file=calls)
+for each in sys.argv:
+    if each.startswith("--metadata-file="):
+        json.dump({{"containerimage.digest": "{DIGEST}"}}, open(each.partition("=")[2], "w"))
+sys.exit(os.environ.get("FAILURE"))
+"""
+OWN_CONFIG = '{"credsStore": "desktop"}'
+CLUSTER = {"clusters": {"cloud": {"provider": "kubernetes"}}, "node-types": {"cloud": {"cluster": "cloud"}}}
+
+
+def project(repo, registry, top=CLUSTER, **images):
+    suite = {"matrix": {"node-type": "cloud"}, "defaults": {"image": "${{ muster.images.app }}", "run": "true"}}
+    images = {"registry": registry, "build": {"app": {"platform": "linux/amd64"}}, **images}
+    repo.write({"Dockerfile": "FROM scratch\n", "bin/docker": DOCKER, "docker/config.json": OWN_CONFIG})
+    repo.write({"muster.yml": top | {"images": images, "suites": {"s": suite}}})
+    path = f"{repo.root}/bin:/usr/bin:/bin"
+    repo.env |= {"PATH": path, "DOCKER_CONFIG": repo.root / "docker", "MUSTER_BUILDER": "buildx"}
+
+
+def calls(repo):
+    return [json.loads(line) for line in repo.read("calls").splitlines()]
+
+
+def login(repo, host):
+    return tuple(base64.b64decode(calls(repo)[-1]["config"]["auths"][host]["auth"]).decode().split(":"))
+
+
+def test_a_runner_gets_a_cache_and_a_login_that_stays_out_of_the_users_config(repo):
+    project(repo, "registry.test/ci", credentials=CREDENTIALS)
+
+    built = repo.muster("images", "build", env=SECRETS | {"GITHUB_ACTIONS": "true"})
+
+    assert f"app registry.test/ci/app@{DIGEST}\n" in built.stdout
+    create, build, remove = calls(repo)
+    name = remove["arguments"][-1]
+    assert create["arguments"] == ["buildx", "create", f"--name={name}", "--driver=docker-container"]
+    assert {
+        f"--builder={name}",
+        f"--tag=registry.test/ci/app:{repo.git('rev-parse', 'HEAD')}",
+        "--platform=linux/amd64",
+        "--cache-from=type=registry,ref=registry.test/ci/app:cache",
+        "--push",
+    } < set(build["arguments"])
+    assert (build["config"]["credsStore"], build["config"]["credHelpers"]) == ("desktop", {"registry.test": ""})
+    assert login(repo, "registry.test") == (USERNAME, PASSWORD)
+    assert repo.read("docker/config.json") == OWN_CONFIG
+
+
+def test_ghcr_takes_the_workflows_token_and_a_refused_push_is_not_the_codes_fault(repo):
+    project(repo, "ghcr.io/example")
+    env = {"GITHUB_TOKEN": "a-job-token", "GITHUB_ACTOR": "ada", "FAILURE": "ERROR: failed to solve: failed to push"}
+    assert "cannot push ghcr.io/example/app:" in repo.muster("images", "build", env=env, code=3).stderr
+    assert login(repo, "ghcr.io") == ("ada", "a-job-token")
+
+
+class WithEcr(Eks):
+    @route("POST", "/ecr/?", "")
+    def registry(self, call):
+        assert "/eu-west-1/ecr/" in call.headers["Authorization"]
+        operation = call.headers["X-Amz-Target"].partition(".")[2]
+        if operation == "GetAuthorizationToken":
+            return {"authorizationData": [{"authorizationToken": base64.b64encode(b"AWS:an-ecr-token").decode()}]}
+        if operation == "CreateRepository":
+            self.repositories.append(call.json["repositoryName"])
+        elif not set(call.json["repositoryNames"]) <= set(self.repositories):
+            return Reply(400, {"__type": "RepositoryNotFoundException"})
+        return {}
+
+
+def test_ecr_is_opened_by_the_clusters_login_and_gets_its_missing_repository(repo, tmp_path):
+    host = "111122223333.dkr.ecr.eu-west-1.amazonaws.com"
+    with WithEcr(tmp_path) as cloud:
+        cloud.repositories = []
+        project(repo, f"{host}/ci", cloud.config())
+        for _ in range(2):
+            repo.muster("images", "build", env=cloud.env | {"AWS_ENDPOINT_URL_ECR": f"{cloud.url}/ecr"})
+    assert cloud.repositories == ["ci/app"]
+    assert login(repo, host) == ("AWS", "an-ecr-token")
+
+
+def test_artifact_registry_is_opened_by_the_clusters_login(repo, tmp_path):
+    with Gke(tmp_path) as cloud:
+        project(repo, "us-docker.pkg.dev/project/ci", cloud.config())
+        repo.muster("images", "build", env=cloud.env)
+    username, token = login(repo, "us-docker.pkg.dev")
+    assert username == "oauth2accesstoken" and cloud.is_valid(token, "google")
+
+
+class WithAcr(Aks):
+    @route("POST", "/oauth2/exchange", None)
+    def exchange(self, call):
+        assert (call.form["grant_type"], call.form["service"]) == ("access_token", call.headers["Host"])
+        assert self.is_valid(call.form["access_token"], f"{self.url}/.default")
+        return {"refresh_token": "an-acr-token"}
+
+
+def test_acr_exchanges_the_clusters_token(repo, tmp_path, monkeypatch):
+    """The exchange is with the registry's own host, so here that is the stand-in's."""
+    with WithAcr(tmp_path) as cloud:
+        for name, value in (cloud.endpoints | cloud.github.oidc_env).items():
+            monkeypatch.setenv(name, value)
+        project(repo, "ci.azurecr.io", cloud.config())
+        registry = Registry(cloud.url.removeprefix("https://"), load_config(repo.root).clusters["cloud"])
+        assert acr.password(registry) == ("00000000-0000-0000-0000-000000000000", "an-acr-token")

@@ -84,6 +84,8 @@ def completed(block, config, project):
         clusters[name] = from_other_blocks(block, "clusters")[name]
     if "muster.images." in text and "images" not in config:
         config["images"] = from_other_blocks(block, "images")
+    for build in config.get("images", {}).get("build", {}).values():
+        stand_in(project, build.get("dockerfile", f"{build.get('context', '.')}/Dockerfile"), "FROM scratch")
     return config
 
 

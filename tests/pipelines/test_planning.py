@@ -8,8 +8,10 @@ from muster.context import RunContext
 from muster.errors import BadInput
 from muster.images.references import replace_public
 from muster.pipeline import needs
+from muster.plan.changes import touched
 from muster.plan.lanes import plan_lanes
 from muster.plan.model import Selection
+from tests.pipelines.katib import copy_example
 
 SHA = "c0ffee".ljust(40, "0")
 DIGEST = "@sha256:" + "a" * 64
@@ -87,6 +89,16 @@ def test_prepare_needs_the_images_of_its_manifests(repo):
     for cluster, expected in ((read, [False, True]), (made, [True, True])):
         (cell,) = cells_of(repo, build, cluster=cluster, files={"deploy.yml": "image: org/operator\n"})
         assert [each.prepares for each in cell.images] == expected
+
+
+def test_a_change_to_what_is_built_or_installed_concerns_every_cell(repo):
+    example = copy_example(repo)
+    example["suites"]["e2e"]["paths"] = ["lib/**"]
+    config = load_config(repo.write({"muster.yml": example}).root)
+    cells = [lane.cells[0] for lane in plan_lanes(config, Selection(), RunContext("1", "2", "1", SHA))]
+    everything = ("lib/a.py", "tuner/tuner.py", "trainer/Dockerfile", "deploy/new.yml", "scripts/make_data.py")
+    expected = dict.fromkeys(everything, 3) | {"experiments/grid.yml": 1, "scripts/other.py": 0, "README.md": 0}
+    assert {file: len(touched(config, cells, [file])) for file in expected} == expected
 
 
 APP = {"app": {"replaces": "org/app"}}

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from muster.config.model import Config
+from muster.config.model import ClusterConfig, Config
 from muster.jobfiles.model import AgentJob, Job, RunnerScript
+from muster.pipeline.model import steps_of
 from muster.plan.model import Cell
 
 # Where pytest finds tests when it is given no path.
@@ -32,7 +33,8 @@ def touched(config: Config, cells: Sequence[Cell], changed: Sequence[str]) -> li
             return True
         own = (config.file, f".github/workflows/muster-{suite.slug}.yml", ".github/muster", *cell.job.code)
         built_from = (path for build in cell.images for path in (build.dockerfile, build.context))
-        code = (*own, *built_from, *filter(None, [cell.job.file]), *named_in_commands(config.root, cell.job))
+        named = (*named_in_commands(config.root, cell.job), *_named_in_prepare(cell.cluster))
+        code = (*own, *built_from, *filter(None, [cell.job.file]), *named)
         return changed_under(cell.paths) or any(changed_under((each,)) for each in code if not each.startswith("!"))
 
     return [cell for cell in cells if concerns(cell)]
@@ -60,7 +62,6 @@ def _translated(part: str) -> str:
 
 
 def named_in_commands(root: Path, job: Job) -> Iterator[str]:
-    """Every word counts as a path, since one that names a file which was just deleted looks like any other."""
     scripts = [job.settings.setup or ""]
     if isinstance(job.workload, RunnerScript):
         scripts.append(job.workload.command)
@@ -68,6 +69,17 @@ def named_in_commands(root: Path, job: Job) -> Iterator[str]:
         scripts += [role.script or "", *(role.argv or ())]
         for arguments in role.pytest or ():
             yield from _tests(root, arguments)
+    yield from _named_in(scripts)
+
+
+def _named_in_prepare(cluster: ClusterConfig) -> Iterator[str]:
+    for step in steps_of(cluster, "prepare"):
+        yield from _paths(step.manifests)
+        yield from _named_in([step.run or ""])
+
+
+def _named_in(scripts: Sequence[str]) -> Iterator[str]:
+    """Every word counts as a path, since one that names a file which was just deleted looks like any other."""
     for script in scripts:
         for quoted, bare in re.findall(r"""["']([^"'\n]+)["']|([^\s"';&|()<>=]+)""", script):
             yield from _paths([quoted, *quoted.split(), bare])

@@ -57,7 +57,9 @@ def run_lanes(
         codes.append(merge_coverage(config.root, out, ids, partial=narrowed))
         with_pools = [lane for lane in lanes if lane.node_type.machines]
         codes.append(_delete(with_pools, context, out, wait=True))
-    return worst_exit_code([*codes, report(config.root, out, ids)])
+        # Before `teardown`, whose failure must not cost the report.
+        codes.append(report(config.root, out, ids))
+    return worst_exit_code(codes)
 
 
 def _window(config: Config, lanes: list[Lane], asked: int | None) -> int:

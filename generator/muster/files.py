@@ -35,3 +35,12 @@ def remove_tree(folder: Path) -> None:
     if folder.exists():
         subprocess.run(["chmod", "-R", "u+rwX", str(folder)], capture_output=True)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_privately(path: Path, text: str) -> Path:
+    """For logins: no one else can read it at any moment."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+        file.write(text)
+    return draft.replace(path)

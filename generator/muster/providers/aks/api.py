@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -66,6 +67,11 @@ class Aks(CloudApi):
             return reply.json()
 
         return dict(self.call(send))
+
+    def environment(self, folder: Path) -> dict[str, str]:
+        if not (found := self.describe()):
+            raise self.missing(f"resource group {self.group}")
+        return {"MUSTER_REGION": found["location"], **azure.environment(self.cluster, folder)}
 
     def identity(self) -> str:
         token = self._token(azure.scope()).value

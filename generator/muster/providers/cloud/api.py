@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from muster.agent.reasons import Reason
@@ -64,3 +65,7 @@ class CloudApi(ABC):
     @abstractmethod
     def identity(self) -> str:
         """Logs in, and says as whom."""
+
+    @abstractmethod
+    def environment(self, folder: Path) -> dict[str, str]:
+        """For a script: the cluster's place, and an OIDC login, which unlike keys it would not inherit."""

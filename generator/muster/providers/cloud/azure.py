@@ -6,11 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from muster.agent.reasons import Reason
 from muster.config.model import ClusterConfig
 from muster.errors import BadInput, InfrastructureError, Problem, TryAgain
+from muster.files import write_privately
 from muster.providers.cloud import keys, logins
 from muster.providers.info import Login
 
@@ -66,6 +68,19 @@ def credential(cluster: ClusterConfig) -> Any:
     if secret:
         return identity.ClientSecretCredential(tenant, client, secret, **options)
     return identity.ClientAssertionCredential(tenant, client, lambda: logins.oidc_token(AUDIENCE), **options)
+
+
+def environment(cluster: ClusterConfig, folder: Path) -> dict[str, str]:
+    """For a script. The variables are those of the SDK's workload identity, whose token lasts five minutes."""
+    keys = {"SUBSCRIPTION_ID": "subscription", "RESOURCE_GROUP": "resource-group"}
+    if logins.uses_oidc(cluster, "client") or "credentials" in cluster.options:
+        keys |= {"TENANT_ID": "tenant", "CLIENT_ID": "client"}
+    variables = {f"AZURE_{name}": cluster.options[key] for name, key in keys.items() if key in cluster.options}
+    if logins.uses_oidc(cluster, "client"):
+        token = write_privately(folder / "azure-token", logins.oidc_token(AUDIENCE))
+        authority = os.environ.get("AZURE_AUTHORITY_HOST") or "https://login.microsoftonline.com"
+        variables |= {"AZURE_FEDERATED_TOKEN_FILE": str(token), "AZURE_AUTHORITY_HOST": authority}
+    return variables
 
 
 def reason_for(text: str) -> Reason:

@@ -26,17 +26,25 @@ def has_oidc() -> bool:
     return bool(os.environ.get(_OIDC_URL) and os.environ.get(_OIDC_TOKEN))
 
 
+def uses_oidc(cluster: ClusterConfig, oidc_key: str) -> bool:
+    return login(cluster, oidc_key).oidc and has_oidc()
+
+
+def oidc_request(audience: str) -> tuple[str, dict[str, str]]:
+    """The address and the headers. The reply has the token under `value`."""
+    address = os.environ[_OIDC_URL]
+    address += f"{'&' if '?' in address else '?'}audience={quote(audience, safe='')}"
+    return address, {"Authorization": f"Bearer {os.environ[_OIDC_TOKEN]}"}
+
+
 def oidc_token(audience: str) -> str:
     """A new token each time, since one lasts only five minutes."""
     import http.client
     import urllib.error
     import urllib.request
 
-    address = os.environ[_OIDC_URL]
-    request = urllib.request.Request(
-        f"{address}{'&' if '?' in address else '?'}audience={quote(audience, safe='')}",
-        headers={"Authorization": f"Bearer {os.environ[_OIDC_TOKEN]}"},
-    )
+    address, headers = oidc_request(audience)
+    request = urllib.request.Request(address, headers=headers)
     try:
         with urllib.request.urlopen(request, timeout=20) as reply:
             token: str = json.load(reply)["value"]

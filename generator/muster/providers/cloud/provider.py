@@ -6,8 +6,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from muster.backends.protocol import Launch
+from muster.backends.protocol import Launch, Placement
 from muster.config.durations import parse_duration
 from muster.config.model import NodeType
 from muster.errors import MusterError
@@ -24,6 +25,15 @@ from muster.providers.kubernetes import rights
 from muster.providers.kubernetes.access import KubernetesAccess, render
 from muster.providers.per_run import is_per_run
 from muster.providers.protocol import Check, Owned, Pending
+
+
+class CloudAccess(KubernetesAccess):
+    def __init__(self, api: CloudApi) -> None:
+        super().__init__(Client(Endpoint(api), api.cluster.namespace or "default"), api.cluster)
+        self._cloud = api
+
+    def environment(self, placement: Placement, folder: Path) -> dict[str, str]:
+        return super().environment(placement, folder) | self._cloud.environment(folder.absolute())
 
 
 class LastingCluster:
@@ -61,7 +71,7 @@ class CloudProvider(ABC):
         self, api: CloudApi, pools: Callable[[NodeWatcher], CloudPools], maker: Callable[[], ClusterMaker]
     ) -> None:
         self._cloud, self._config = api, api.cluster
-        self._access = KubernetesAccess(Client(Endpoint(api), api.cluster.namespace or "default"), api.cluster)
+        self._access = CloudAccess(api)
         self.pools = pools(NodeWatcher(self._access.client))
         self.cluster = PerRunCluster(self._access, maker()) if is_per_run(api.cluster) else LastingCluster(self._access)
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import base64
 import os
+import shlex
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import botocore.session
@@ -19,6 +22,7 @@ from muster import __version__, console
 from muster.agent.reasons import Reason
 from muster.config.model import ClusterConfig
 from muster.errors import BadInput, InfrastructureError, Problem, TryAgain
+from muster.files import write_privately
 from muster.kube.endpoint import Endpoint, Source, Token
 from muster.providers.cloud import logins
 from muster.providers.cloud.api import SETUP_ADVICE, CloudApi
@@ -89,6 +93,14 @@ class Eks(CloudApi):
 
     def identity(self) -> str:
         return str(self.call("sts", "get_caller_identity")["Arn"])
+
+    def environment(self, folder: Path) -> dict[str, str]:
+        variables = dict.fromkeys(("MUSTER_REGION", "AWS_REGION", "AWS_DEFAULT_REGION"), self.region)
+        if not logins.uses_oidc(self.cluster, "role"):
+            return variables
+        command = [sys.executable, "-m", "muster.providers.eks.credential", self.options["role"], self.region]
+        config = write_privately(folder / "aws-config", f"[default]\ncredential_process = {shlex.join(command)}\n")
+        return variables | {"AWS_CONFIG_FILE": str(config)}
 
     def _names(self, operation: str, field: str, **parameters: str) -> list[str] | None:
         names = []

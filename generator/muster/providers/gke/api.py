@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timezone
+from pathlib import Path
 from typing import Any
 
 import google.auth
@@ -24,6 +25,7 @@ from google.protobuf import json_format
 from muster.agent.reasons import Reason
 from muster.config.model import ClusterConfig
 from muster.errors import BadInput, InfrastructureError, Problem, TryAgain
+from muster.files import write_privately
 from muster.kube.endpoint import Endpoint, Source, Token
 from muster.providers.cloud import logins
 from muster.providers.cloud.api import SETUP_ADVICE, CloudApi
@@ -108,6 +110,21 @@ class Gke(CloudApi):
         self.token()
         return str(getattr(self._credentials, "service_account_email", None) or "Google gave a token")
 
+    def environment(self, folder: Path) -> dict[str, str]:
+        project = dict.fromkeys(("GOOGLE_CLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT"), self.options["project"])
+        variables = {"MUSTER_REGION": self.options["location"], **project}
+        key = logins.secret_keys(self.cluster).get("GOOGLE_CREDENTIALS")
+        if logins.uses_oidc(self.cluster, _OIDC_KEY):
+            exchange = _token_exchange(self.cluster)
+            address, headers = logins.oidc_request(f"https:{exchange['audience']}")
+            reply = {"type": "json", "subject_token_field_name": "value"}
+            source = {"url": address, "headers": headers, "format": reply}
+            key = json.dumps({"type": "external_account", **exchange, "credential_source": source})
+        if key:
+            names = ("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE")
+            variables |= dict.fromkeys(names, str(write_privately(folder / "google-login.json", key)))
+        return variables
+
     def _logged_in(self) -> Any:
         with self._lock:
             self._credentials = self._credentials or credentials(self.cluster)
@@ -148,16 +165,20 @@ def credentials(cluster: ClusterConfig) -> Any:
             raise BadInput(Problem(f"the secret {secret} is not a service account's JSON key", cluster.place)) from None
     if _OIDC_KEY not in cluster.options or not logins.has_oidc():
         return google.auth.default(scopes=_SCOPES)[0]
-    account = cluster.options.get("service-account")
-    impersonation = f"{service('iamcredentials')}/v1/projects/-/serviceAccounts/{account}:generateAccessToken"
-    return identity_pool.Credentials(
-        audience=f"//iam.googleapis.com/{cluster.options[_OIDC_KEY]}",
-        subject_token_type="urn:ietf:params:oauth:token-type:jwt",
-        token_url=f"{service('sts')}/v1/token",
-        subject_token_supplier=_GitHubTokens(),
-        service_account_impersonation_url=impersonation if account else None,
-        scopes=_SCOPES if account else [CLOUD_PLATFORM],
-    )
+    scopes = _SCOPES if "service-account" in cluster.options else [CLOUD_PLATFORM]
+    return identity_pool.Credentials(**_token_exchange(cluster), subject_token_supplier=_GitHubTokens(), scopes=scopes)
+
+
+def _token_exchange(cluster: ClusterConfig) -> Record:
+    exchange = {
+        "audience": f"//iam.googleapis.com/{cluster.options[_OIDC_KEY]}",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"{service('sts')}/v1/token",
+    }
+    if account := cluster.options.get("service-account"):
+        address = f"{service('iamcredentials')}/v1/projects/-/serviceAccounts/{account}:generateAccessToken"
+        exchange["service_account_impersonation_url"] = address
+    return exchange
 
 
 @contextmanager

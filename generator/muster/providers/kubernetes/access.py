@@ -94,6 +94,7 @@ class KubernetesAccess:
     def environment(self, placement: Placement, folder: Path) -> dict[str, str]:
         return {
             "KUBECONFIG": str(write_kubeconfig(self.client, self._cluster, folder)),
+            "MUSTER_CLUSTER": self._cluster.options.get("name", self._cluster.name),
             "MUSTER_NAMESPACE": self.client.namespace,
             "MUSTER_NODE_SELECTOR": selector(placement.selector),
             "MUSTER_TOLERATIONS": json.dumps([dict(each) for each in placement.tolerations]),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from dataclasses import asdict
 from datetime import datetime, timezone
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from muster.config.model import ClusterConfig
 from muster.errors import MusterError
+from muster.files import write_privately
 from muster.kube.endpoint import Token
 
 if TYPE_CHECKING:
@@ -30,24 +30,15 @@ def write_kubeconfig(client: Client, cluster: ClusterConfig, folder: Path) -> Pa
         _remember(login, {**named, "options": dict(cluster.options)}, client)
         command = {"command": sys.executable, "args": ["-m", "muster.providers.kubernetes.credential", str(login)]}
         user = {"exec": {"apiVersion": _API_VERSION, **command, "interactiveMode": "Never"}}
-    path = folder.absolute() / "kubeconfig"
-    _write_privately(path, single_context(server, user, client.namespace))
-    return path
+    content = json.dumps(single_context(server, user, client.namespace), default=str)
+    return write_privately(folder.absolute() / "kubeconfig", content)
 
 
 def _remember(login: Path, cluster: dict[str, object], client: Client) -> Token:
     token = client.endpoint.credentials().token
     assert token is not None
-    _write_privately(login, {"cluster": cluster, "token": asdict(token)})
+    write_privately(login, json.dumps({"cluster": cluster, "token": asdict(token)}, default=str))
     return token
-
-
-def _write_privately(path: Path, content: object) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(content, file, default=str)
-    draft.replace(path)
 
 
 def _current_token(login: Path) -> Token:

@@ -99,6 +99,8 @@ class ContainerStarted(Event):
     node: int
     name: str
     log: str
+    # It only serves the job, as an etcd does, so the job itself may not have started.
+    companion: bool = False
 
 
 @dataclass(frozen=True)

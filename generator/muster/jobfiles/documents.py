@@ -13,9 +13,9 @@ from muster.jobfiles import fields
 from muster.jobfiles.fields import Document
 from muster.jobfiles.source import Source
 
-MAX_VALUES = 200_000  # in one file, once aliases are expanded
+MAX_VALUES = 100_000  # in one file, once aliases are expanded
 
-_OWN_PLACEHOLDER = re.compile(r"(?<![${])\{[A-Z][A-Z0-9_]*\}(?!\})")
+_OWN_PLACEHOLDER = re.compile(r"(?<![${])\{[A-Z][A-Z0-9_]*\}")
 _MUSTER_PLACEHOLDER = re.compile(r"\$\{\{\s*(?:matrix|muster)\.[^{}\n]*\}\}")
 # A placeholder gives text, and these fields take only numbers.
 _NUMERIC_KEY = re.compile(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from muster.jobfiles import documents, not_jobs
@@ -18,10 +20,12 @@ _INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
 
 def _has_key(text: str, *keys: str) -> bool:
     """Works on text, since a file with placeholders of its own may not parse yet."""
+    if text.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):
+            return not json.loads(text).keys().isdisjoint(keys)
+        return "apiVersion" in keys and "apiVersion" in text
     names = "|".join(map(re.escape, keys))
-    is_json = text.lstrip().startswith("{")
-    before = r"[{,]\s*" if is_json else "^"
-    return re.search(rf"""{before}["']?(?:{names})["']?\s*:""", text, re.MULTILINE) is not None
+    return re.search(rf"""^["']?(?:{names})["']?\s*:""", text, re.MULTILINE) is not None
 
 
 def _interpreter(file: str, text: str) -> str | None:

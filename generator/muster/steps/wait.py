@@ -26,6 +26,7 @@ from muster.steps.create import pool_is_ready
 from muster.steps.lane import LaneRun
 from muster.steps.launch import launch_job
 from muster.steps.live_logs import LiveLogs
+from muster.steps.marker import harvest
 from muster.steps.mirror import Mirror
 from muster.steps.recording import record
 from muster.steps.retrying import patiently
@@ -102,6 +103,8 @@ def _conclude(run: LaneRun, cell: Cell, mirror: Mirror, evidence: Evidence) -> V
     verdict = judge(evidence)
     folder.mkdir(parents=True, exist_ok=True)
     save_files(mirror, evidence, folder)
+    if marker := settings.coverage and settings.coverage.after_marker:
+        verdict = replace(verdict, notes=[*verdict.notes, *harvest(marker, folder)])
     if verdict.cause.reason is Reason.OK and settings.expect:
         nodes = len({rank.node for rank in verdict.ranks}) or 1
         if faults := unmet(settings.expect, folder, nodes, verdict.ranks):

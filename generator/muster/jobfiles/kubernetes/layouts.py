@@ -5,7 +5,7 @@ from __future__ import annotations
 from muster.jobfiles import fields
 from muster.jobfiles.fields import Document, section
 from muster.jobfiles.kubernetes.kinds import Kinds, key_of
-from muster.jobfiles.kubernetes.pods import Layout, Pin, Template, companion_layout, whole_number
+from muster.jobfiles.kubernetes.pods import Layout, Pin, Template, Worker, companion_layout, whole_number
 
 EXPERIMENT = ("kubeflow.org", "Experiment")
 TRAIN_JOB = ("trainer.kubeflow.org", "TrainJob")
@@ -43,7 +43,7 @@ class _Experiment(Layout):
         at_once = whole_number(document, "spec.parallelTrialCount", 3)
         return min(at_once, whole_number(document, "spec.maxTrialCount", at_once)) * layout.nodes(trial)
 
-    def workers(self, document: Document) -> list[Document]:
+    def workers(self, document: Document) -> list[Worker]:
         trial, layout = self._trial(document)
         return layout.workers(trial)
 
@@ -60,9 +60,9 @@ class _Workflow(Layout):
         if not fields.get(document, "spec.templates") and not fields.get(document, "spec.workflowTemplateRef"):
             raise ValueError("it has neither spec.templates nor spec.workflowTemplateRef")
 
-    def workers(self, document: Document) -> list[Document]:
+    def workers(self, document: Document) -> list[Worker]:
         paths = ("spec.templates.*.container", "spec.templates.*.script")
-        return [each for path in paths for _, each in fields.find(document, path)]
+        return [Worker(each, document["spec"]) for path in paths for _, each in fields.find(document, path)]
 
     def pin(self, document: Document, pin: Pin) -> None:
         spec = pin.place(document["spec"])
@@ -79,7 +79,7 @@ class _RayJob(Layout):
             raise ValueError("it runs on a Ray cluster that is already there, whose pods muster cannot pin or follow")
         super().check(document)
 
-    def workers(self, document: Document) -> list[Document]:
+    def workers(self, document: Document) -> list[Worker]:
         return []  # KubeRay writes their commands
 
     def pin(self, document: Document, pin: Pin) -> None:
@@ -105,8 +105,8 @@ class _TrainJob(Layout):
     def nodes(self, document: Document) -> int:
         return whole_number(document, "spec.trainer.numNodes", 1)
 
-    def workers(self, document: Document) -> list[Document]:
-        return [section(document, "spec", "trainer")]
+    def workers(self, document: Document) -> list[Worker]:
+        return [Worker(section(document, "spec", "trainer"), document["spec"])]  # pin_train_job moves the volumes
 
 
 OVERRIDE_FIELDS = ("runtimePatches", "podTemplateOverrides", "podSpecOverrides")  # Trainer 2.2, 2.1 and 2.0
@@ -116,18 +116,24 @@ def pin_train_job(document: Document, pin: Pin, field: str, jobs: list[str]) -> 
     """`jobs` are the runtime's replicated jobs; with none given, those that every runtime for this TrainJob has."""
     spec = document["spec"]
     jobs = jobs or ["node", *(f"{each}-initializer" for each in spec.get("initializer") or {})]
-    pod = {"metadata": {"labels": dict(pin.labels)}, "spec": pin.place({})}
-    targets = {"targetJobs": [{"name": each} for each in jobs]}
-    patches = [{"name": each, "template": {"spec": {"template": pod}}} for each in jobs]
-    entries = {
-        "runtimePatches": {
-            "manager": "muster",
-            "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": patches}}},
-        },
-        "podTemplateOverrides": targets | pod,
-        "podSpecOverrides": targets | pod["spec"],
+    volumes = spec.pop("volumes", None)
+    mounts = {"containers": [{"name": "node", "volumeMounts": spec.get("trainer", {}).pop("volumeMounts", None)}]}
+    pods = {
+        job: {
+            "metadata": {"labels": dict(pin.labels)},
+            "spec": pin.place({"volumes": volumes, **mounts} if volumes and job in ("node", "launcher") else {}),
+        }
+        for job in jobs
     }
-    spec[field] = [*(spec.get(field) or []), entries[field]]
+    if field == "runtimePatches":
+        patch = {
+            "replicatedJobs": [{"name": job, "template": {"spec": {"template": pod}}} for job, pod in pods.items()]
+        }
+        added: list[Document] = [{"manager": "muster", "trainingRuntimeSpec": {"template": {"spec": patch}}}]
+    else:
+        whole = field == "podTemplateOverrides"
+        added = [{"targetJobs": [{"name": job}], **(pod if whole else pod["spec"])} for job, pod in pods.items()]
+    spec[field] = [*(spec.get(field) or []), *added]
 
 
 _LAYOUTS: dict[tuple[str, str], type[Layout]] = {

@@ -32,7 +32,8 @@ _FREE_TEXT |= {"rdzvEndpoint", "rdzvHost"}
 _NAME_LABEL = re.compile(r"(.*/)?(job|jobset|statefulset)-name|workflows\.argoproj\.io/workflow")
 # Variables and flags whose value is a host, or the name from which code builds one.
 _HOST_WORD = (
-    r"(?:addr|address|hosts?|hostname|endpoints?|server|service|svc|domain|ip|master|coordinator)(?:[-_]?name)?"
+    r"(?:addr|address|hosts?|endpoints?|server|service|svc|domain|(?<![a-z])ip|master|coordinator)(?:[-_]?name)?"
+    r"|\b(?:nslookup|nc -z|ping)"
 )
 _JOB_WORD = r"(?:job(?:set)?[-_]?(?:name|id)|rdzv[-_]id)"
 _START, _END = r"(?<![\w.-])", r"(?![\w-])"
@@ -71,7 +72,9 @@ class Hosts:
             if key_of(each) in kinds or each["kind"] == "StatefulSet":
                 roles = {template.role.lower() for template in layout_of(each, kinds).templates(each)} | {"node"}
                 self.owners.setdefault(name_of(each), {""}).update(rf"{re.escape(role)}-(?:\d+-)?" for role in roles)
-        self._namespaces = {"default", *(str(fields.get(each, "metadata.namespace", "default")) for each in documents)}
+        # Documents that name no namespace could have been meant for any.
+        named = {str(fields.get(each, "metadata.namespace", "")) for each in documents} - {""}
+        self._namespace = _any(named) if named else r"default|[^\s.]+(?=\.svc)"
 
     def replace(self, text: str, introduced_by: str, change: Callable[[str, str, str, str], str]) -> str:
         """`change(owner, rest of the pod's name, service, domain)` gives each host's replacement; any may be empty.
@@ -80,7 +83,7 @@ class Hosts:
         scheme, or the flag or variable that it is `introduced_by` shows it to be a host.
         """
         service = f"(?P<service>{_any(self.services)})"
-        domain = rf"(?P<domain>\.(?:{_any(self._namespaces)})(?:\.svc[\w.-]*)?{_END}|\.[^\s.]+\.svc{_END}[\w.-]*)?"
+        domain = rf"(?P<domain>\.(?:{self._namespace})(?:\.svc[\w.-]*)?{_END})?"
         pod = "|".join(f"{re.escape(name)}-(?:{'|'.join(roles)})" for name, roles in self.owners.items()) or "(?!)"
         index = r"(?:\d+|\$?\{[^{}]*\}|\$\([^()]*\)|\$\w+|%d)"
         # A pod, a Service or both. A Service may also follow a pod's name that a variable stands for.
@@ -88,26 +91,33 @@ class Hosts:
         pattern = rf"{start}(?:(?(pod)\.){service}{_END})?(?(service)|(?(pod)|(?!))){domain}"
 
         def replacement(match: re.Match[str]) -> str:
-            before = f"{introduced_by} {text[max(match.start() - 80, 0) : match.start()]}"
-            return self._host(match, before, text[match.end() : match.end() + 4], change)
+            if not self._is_host(match, _before(match, introduced_by)):
+                return match[0]
+            pod, service, domain = (match[group] or "" for group in ("pod", "service", "domain"))
+            owner = max((each for each in self.owners if pod.startswith(f"{each}-")), key=len, default="")
+            return change(owner, pod[len(owner) :], service, domain)
 
         return re.sub(pattern, replacement, text)
 
-    def _host(self, match: re.Match[str], before: str, after: str, change: Callable[[str, str, str, str], str]) -> str:
-        pod, service, domain = (match[group] or "" for group in ("pod", "service", "domain"))
+    def _is_host(self, match: re.Match[str], before: str) -> bool:
+        after = match.string[match.end() : match.end() + 2]
         in_path = before.endswith("/") and not before.endswith("://")
         # After a dot comes an attribute or a public domain, unless a variable or an index stands before it.
         dotted = before.endswith(".") and not re.search(r"(?:[})\d]|\$\w+)\.$", before)
-        if in_path or dotted or (not domain and re.match(r"\.[A-Za-z]", after)):
-            return match[0]
-        shown = pod or domain or re.match(r":[\d$]", after) or before.endswith(("://", "@", "."))
-        shown = shown or re.search(
-            rf"(?:{_HOST_WORD}|nslookup|getent hosts|nc -z|ping)[\"']?[=: ]+[\"']?$", before, re.I
-        )
-        if not shown and not ("-" in service and service not in self.owners and not after.startswith("/")):
-            return match[0]
-        owner = max((each for each in self.owners if pod.startswith(f"{each}-")), key=len, default="")
-        return change(owner, pod[len(owner) :], service, domain)
+        if in_path or dotted or (not match["domain"] and re.match(r"\.[A-Za-z]", after)):
+            return False
+        if match["pod"] or match["domain"] or re.match(r":[\d$]", after) or before.endswith(("://", "@", ".")):
+            return True
+        distinctive = "-" in match["service"] and match["service"] not in self.owners and not after.startswith("/")
+        return distinctive or _follows(_HOST_WORD, before)
+
+
+def _before(match: re.Match[str], introduced_by: str) -> str:
+    return f"{introduced_by} {match.string[max(match.start() - 80, 0) : match.start()]}"
+
+
+def _follows(word: str, before: str) -> bool:
+    return re.search(rf"""(?:{word})["']?[=: ]+["']?$""", before, re.IGNORECASE) is not None
 
 
 def _any(names: set[str]) -> str:
@@ -123,7 +133,7 @@ def rewrite_text(document: Document, change: Callable[[str, str], str]) -> None:
             if isinstance(value, str):
                 mapping[name] = change(value, str(mapping.get("name", "")) if name == "value" else name)
             elif isinstance(value, list):
-                earlier = ["", *(str(each) if str(each).startswith("-") else "" for each in value)]
+                earlier = ["", *(each if re.fullmatch(r"-[\w-]+", str(each)) else "" for each in value)]
                 mapping[name] = [
                     change(v, e) if isinstance(v, str) else v for v, e in zip(value, earlier, strict=False)
                 ]
@@ -151,11 +161,12 @@ def rename(
         return ".".join(filter(None, [new.get(owner, "") + rest, new.get(service)])) + domain
 
     def free_text(text: str, introduced_by: str) -> str:
-        text = hosts.replace(text, introduced_by, host)
-        pattern = rf"((?i:{_JOB_WORD})[= ]+[\"']?)({_any(set(hosts.owners))}){_END}"
-        return re.sub(pattern, lambda match: match[1] + new[match[2]], f"{introduced_by} {text}")[
-            len(introduced_by) + 1 :
-        ]
+        def job(match: re.Match[str]) -> str:
+            return new[match[0]] if _follows(_JOB_WORD, _before(match, introduced_by)) else match[0]
+
+        return re.sub(
+            f"{_START}(?:{_any(set(hosts.owners))}){_END}(?![./])", job, hosts.replace(text, introduced_by, host)
+        )
 
     renamed = [fields.map_strings(each, reference) for each in documents]
     for document in renamed:

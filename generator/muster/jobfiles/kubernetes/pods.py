@@ -14,6 +14,9 @@ from muster.jobfiles import fields
 from muster.jobfiles.fields import Document, section
 from muster.jobfiles.kubernetes.kinds import Kind, Kinds, PodGroup, key_of
 
+# On the pods that should each have a node of their own.
+APART = "muster-apart"
+
 _COMPANION_PODS = {
     "Deployment": PodGroup("template", "spec", ["replicas"]),
     "StatefulSet": PodGroup("template", "spec", ["replicas"]),
@@ -31,6 +34,14 @@ class Template:
     body: Document
     pods: int
     nodes: int
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A container that does the job's work, and the mapping that holds its `volumes`."""
+
+    container: Document
+    pod: Document
 
 
 @dataclass(frozen=True)
@@ -83,10 +94,13 @@ class Layout:
     def nodes(self, document: Document) -> int:
         return sum(each.nodes for each in self.templates(document))
 
-    def workers(self, document: Document) -> list[Document]:
-        """The containers that do the job's work, one for each template."""
-        groups = (each.body["spec"]["containers"] for each in self.templates(document))
-        return [next((c for c in each if c.get("name") == self.kind.container), each[0]) for each in groups]
+    def workers(self, document: Document) -> list[Worker]:
+        """One for each template."""
+        found = []
+        for pod in (each.body["spec"] for each in self.templates(document)):
+            named = (each for each in pod["containers"] if each.get("name") == self.kind.container)
+            found.append(Worker(next(named, pod["containers"][0]), pod))
+        return found
 
     def pin(self, document: Document, pin: Pin) -> None:
         for template in self.templates(document):
@@ -94,11 +108,8 @@ class Layout:
             labels.update(pin.labels)
             if pin.apart and template.nodes:
                 labels[APART] = "true"
-                if not spec.get("affinity", {}).keys() & {"podAffinity", "podAntiAffinity"}:
+                if not (spec.get("affinity") or {}).keys() & {"podAffinity", "podAntiAffinity"}:
                     section(spec, "affinity")["podAntiAffinity"] = pin.apart
-
-
-APART = "muster-apart"
 
 
 def whole_number(holder: Any, path: str, default: int) -> int:

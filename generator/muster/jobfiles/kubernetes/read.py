@@ -124,7 +124,7 @@ def _settings(source: Source) -> Settings:
 
 def _ensure_command(source: Source, job: Document, kinds: Kinds) -> None:
     """The agent starts the container's command, and cannot know an image's entrypoint."""
-    workers = layout_of(job, kinds).workers(job)
+    workers = [each.container for each in layout_of(job, kinds).workers(job)]
     if key_of(job) == plain.ELASTIC_JOB:
         workers[0].setdefault("command", plain.TORCHRUN)
     # One with neither is a server whose command the operator supplies, such as an MPI worker.
@@ -163,5 +163,5 @@ def _rehearsal(source: Source, everything: list[Document], kinds: Kinds, setting
 def _notes(job: Document, everything: list[Document], kinds: Kinds, settings: Settings) -> Iterator[str]:
     if key_of(job) == plain.ELASTIC_JOB and not plain.brings_rendezvous(job, everything):
         yield "The ElasticJob's workers meet at a c10d rendezvous on worker 0; rdzvEndpoint is not used."
-    if settings.checkout and any(each.get("workingDir") for each in layout_of(job, kinds).workers(job)):
+    if settings.checkout and any(each.container.get("workingDir") for each in layout_of(job, kinds).workers(job)):
         yield "Commands run in the checkout, not in the container's workingDir."

@@ -1,0 +1,5 @@
+"""Runs another system's manifests: the cluster's controllers make the pods, and muster watches them."""
+
+from muster.backends.controlled.backend import ControlledBackend
+
+__all__ = ["ControlledBackend"]

@@ -1,0 +1,64 @@
+"""The Backend for Manifests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from muster.backends.controlled.containers import registered
+from muster.backends.controlled.observer import Observer
+from muster.backends.controlled.sending import Sender
+from muster.backends.controlled.tally import ListeningCrew
+from muster.backends.kubernetes import diagnostics, shell, storage
+from muster.backends.kubernetes.trouble import container_state
+from muster.backends.protocol import Launch, Payload, Sink
+from muster.errors import BadInput, MusterError
+from muster.kube.client import Client
+from muster.kube.resources import JOBS, PODS, Object
+from muster.ownership import JOB, KEPT_UNTIL
+
+
+class ControlledBackend:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def check(self, launch: Launch) -> None:
+        sender = Sender(self._client, launch)
+        sender.admit_pods()
+        sender.dry_run()
+        storage.check_shared(self._client, launch)
+
+    def submit(self, launch: Launch, payload: Payload) -> None:
+        """Jobs with companions are left to the observer, which sends them once those are ready."""
+        sender = Sender(self._client, launch)
+        sender.admit_pods()
+        anchor = sender.send_anchor()
+        sender.send(anchor, sender.rendered.companions)
+        if not sender.companion_pods:
+            sender.send(anchor, sender.rendered.jobs)
+
+    @contextmanager
+    def observe(self, launch: Launch, payload: Payload, sink: Sink) -> Iterator[None]:
+        crew = ListeningCrew(sink)
+        with crew:
+            crew.spawn(Observer(crew, self._client, launch, payload).run)
+            yield
+
+    def diagnose(self, launch: Launch) -> dict[str, str]:
+        others: list[Object] = []
+        with suppress(MusterError):
+            resources = set(map(self._client.resource_of, Sender(self._client, launch).rendered.jobs)) - {JOBS}
+            others = [each for resource in resources for each in self._client.list(resource, {JOB: launch.name})]
+        return diagnostics.describe(self._client, launch.name, others)
+
+    def hold(self, launch: Launch, until: int) -> None:
+        self._client.patch(JOBS, launch.name, {"metadata": {"labels": {KEPT_UNTIL: str(until)}}})
+
+    def shell(self, launch: Launch, node: int, command: list[str]) -> int:
+        known = registered(launch)
+        if node < len(known):
+            name, container, _ = list(known)[node].split("/")[1:]
+            if "running" in container_state(self._client.get(PODS, name) or {}, container):
+                return shell.enter(self._client, name, container, command)
+        listing = ", ".join(f"{number} is {name}" for number, name in enumerate(known.values())) or "none has started"
+        raise BadInput(f"container {node} of {launch.name} is not running ({listing})")

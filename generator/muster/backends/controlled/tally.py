@@ -1,0 +1,122 @@
+"""Reports each container's end, and keeps count of which failures stand."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from muster.agent.events import ContainerEnded, Event, Fault, Notice
+from muster.agent.reasons import Reason
+from muster.backends.controlled.containers import Container, End
+from muster.backends.controlled.render import Rendered, is_companion
+from muster.backends.controlled.rules import MOST_RESTARTS, Ending, Rules
+from muster.backends.kubernetes.crew import Crew
+from muster.jobfiles.kubernetes.kinds import key_of
+from muster.jobfiles.kubernetes.names import name_of
+from muster.kube.resources import Object
+
+
+class ListeningCrew(Crew):
+    """Remembers the first fault that any of its threads reports, since the observer then has to wind up."""
+
+    fault: Fault | None = None
+
+    def emit(self, event: Event) -> None:
+        super().emit(event)
+        if isinstance(event, Fault):
+            self.fault = self.fault or event
+
+
+class Tally:
+    def __init__(self, crew: ListeningCrew, rendered: Rendered) -> None:
+        self.rules = [Rules(rendered.kinds[key_of(each)], each) for each in rendered.jobs]
+        self.has_run = False
+        self.failed_container = ""
+        self._crew = crew
+        self._told: set[object] = set()
+        self._failures: Counter[tuple[str, str]] = Counter()
+        # By the place that a pod fills: tolerated failures that no later try has made good.
+        self._open: dict[tuple[str, str], tuple[ContainerEnded, Container]] = {}
+        self._stopped: list[str] = []
+
+    @property
+    def failure(self) -> str:
+        """Why the job cannot pass; empty while it can."""
+        return self._crew.fault.message if self._crew.fault else self.failed_container
+
+    def rules_of(self, pod: Object) -> Rules:
+        """Every controller names its pods after the job."""
+        owners = (each for each in self.rules if name_of(pod).startswith(name_of(each.job)))
+        return max(owners, key=lambda each: len(name_of(each.job)), default=self.rules[0])
+
+    def works(self, pod: Object) -> bool:
+        """Whether the pod is meant to end by itself."""
+        return not is_companion(pod) and not self.rules_of(pod).is_server(pod)
+
+    def fail(self, fault: Fault) -> None:
+        if (fault.reason, fault.node) not in self._told:
+            self._told.add((fault.reason, fault.node))
+            self._crew.emit(fault)
+
+    def lose(self, pod: Object, fault: Fault) -> None:
+        """The cluster has taken the pod away."""
+        rules = self.rules_of(pod)
+        if is_companion(pod) or not (rules.controller_decides or rules.retries):
+            self.fail(fault)
+        elif name_of(pod) not in self._told:
+            self._told.add(name_of(pod))
+            self._crew.emit(Notice(fault.message))
+
+    def count(self, containers: Iterable[Container]) -> None:
+        for container in containers:
+            self.has_run |= not is_companion(container.pod)
+            for end in container.new_ends():
+                self._count(container, end)
+
+    def _count(self, container: Container, end: End) -> None:
+        pod, inner = container.pod, container.address.container
+        event = ContainerEnded(container.address.node, container.name, end.exit_code, end.tail)
+        place = pod["metadata"].get("generateName") or name_of(pod), inner
+        if container.sidecar:
+            return  # the kubelet restarts it, and ends it with the pod
+        if end.stopped:
+            self._stopped += [name_of(pod)] if self.works(pod) else []
+            return
+        if end.exit_code or end.fault:
+            self._failures[name_of(pod), inner] += 1
+            hopeless = end.fault and end.fault.reason != Reason.OUT_OF_MEMORY
+            if hopeless or not self._tolerates(pod, self._failures[name_of(pod), inner]):
+                # It is not released: its controller would delete the other pods, and their files with them.
+                self._let_stand(event, end.fault)
+                return
+            event = replace(event, tolerated=True)
+            self._open[place] = event, container
+            self._crew.emit(Notice(f"{container.name} ended with exit code {end.exit_code}, which its file allows"))
+        else:
+            self._open.pop(place, None)
+        self._crew.emit(event)
+        if container.agent:
+            container.agent.release()
+
+    def _let_stand(self, event: ContainerEnded, fault: Fault | None = None) -> None:
+        if fault:
+            self.fail(replace(fault, excerpt=fault.excerpt or event.tail))
+        else:
+            self.failed_container = self.failed_container or f"{event.name} ended with exit code {event.exit_code}"
+            self._crew.emit(replace(event, tolerated=False))
+
+    def _tolerates(self, pod: Object, failures: int) -> bool:
+        if is_companion(pod):
+            return pod["spec"].get("restartPolicy") != "Never" and failures < MOST_RESTARTS
+        return self.rules_of(pod).tolerates(failures)
+
+    def conclude(self, ending: Ending) -> Ending:
+        """What is true, given what the controllers said and what the containers did."""
+        for event, container in self._open.values():
+            excused = not self.works(container.pod) or self.rules_of(container.pod).controller_decides
+            if not is_companion(container.pod) and not (ending.succeeded and excused):
+                self._let_stand(event)
+        if self._stopped and not self.failure and "BackoffLimitExceeded" in ending.message:
+            self.fail(Fault(Reason.EVICTED, f"pod {self._stopped[0]} was deleted while the job ran"))
+        return Ending(False, self.failure) if self.failure and ending.succeeded else ending

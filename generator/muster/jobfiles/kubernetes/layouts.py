@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from muster.jobfiles import fields
 from muster.jobfiles.fields import Document, section
+from muster.jobfiles.kubernetes import shapes
 from muster.jobfiles.kubernetes.kinds import Kinds, key_of
 from muster.jobfiles.kubernetes.pods import Layout, Pin, Template, Worker, companion_layout, whole_number
 
@@ -57,6 +58,7 @@ class _Workflow(Layout):
     """Argo has no pod templates. A step's own selector or tolerations replace the workflow's."""
 
     def check(self, document: Document) -> None:
+        shapes.require(document, {f"spec.templates.*.{key}": {"image": "a"} for key in ("container", "script")})
         if not fields.get(document, "spec.templates") and not fields.get(document, "spec.workflowTemplateRef"):
             raise ValueError("it has neither spec.templates nor spec.workflowTemplateRef")
 
@@ -99,6 +101,8 @@ class _TrainJob(Layout):
     """Its pod templates are in a runtime, and each release of Trainer has another field for changing them."""
 
     def check(self, document: Document) -> None:
+        shapes.require(document, {"spec.runtimeRef.name": "torch", "spec.initializer": {"dataset": {}}})
+        shapes.require(document, {f"spec.{each}": [{}] for each in OVERRIDE_FIELDS})
         if not fields.get(document, "spec.runtimeRef.name"):
             raise ValueError("it names no runtime at spec.runtimeRef.name")
 

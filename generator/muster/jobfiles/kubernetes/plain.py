@@ -10,6 +10,7 @@ from typing import Any
 
 from muster.jobfiles import fields
 from muster.jobfiles.fields import Document, section
+from muster.jobfiles.kubernetes import shapes
 from muster.jobfiles.kubernetes.kinds import key_of
 from muster.jobfiles.kubernetes.pods import whole_number
 
@@ -21,10 +22,21 @@ _RENDEZVOUS_PORT = 29400
 _PYTORCH_PORT = 23456
 # Without it, a node that joins a running elastic group waits for a key that is never set again, and all fail.
 _LATE_JOINS = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+_ROLES = ("spec.replicaSpecs", "spec.pytorchReplicaSpecs")
+_SHAPES = {
+    **{path: {"Worker": {}} for path in _ROLES},
+    "spec.runPolicy": {"activeDeadlineSeconds": 600},
+    "spec.elasticPolicy": {"maxReplicas": 2},
+    "spec.elasticPolicy.rdzvConf": [{"key": "timeout", "value": "60"}],
+}
 
 
 def as_plain_jobs(document: Document, others: Sequence[Document]) -> list[Document]:
     """Headless Services and Jobs that stand for `document`. Raises ValueError where its operator would refuse it."""
+    shapes.require(document, _SHAPES)
+    for role, replicas in [each for path in _ROLES for each in fields.get(document, path, {}).items()]:
+        if not isinstance(fields.get(replicas, "template"), dict):
+            raise ValueError(f"its {role} has no pod `template`")
     return CONVERTERS[key_of(document)](copy.deepcopy(document), others)
 
 
@@ -101,7 +113,8 @@ def _elastic_env(name: str, policy: Mapping[str, Any], workers: int, port: int) 
         "RDZV_BACKEND": policy.get("rdzvBackend") or "c10d",
         "RDZV_ENDPOINT": f"{policy.get('rdzvHost') or f'{name}-worker-0'}:{policy.get('rdzvPort') or port}",
         "RDZV_ID": policy.get("rdzvId"),
-        "RDZV_CONF": ",".join(f"{each['key']}={each['value']}" for each in policy.get("rdzvConf") or []) or None,
+        "RDZV_CONF": ",".join(f"{each.get('key')}={each.get('value', '')}" for each in policy.get("rdzvConf") or [])
+        or None,
         "MAX_RESTARTS": policy.get("maxRestarts"),
         "STANDALONE": "" if policy.get("standalone") else None,
     }
@@ -115,7 +128,8 @@ def _check_range(least: int, replicas: int, most: int) -> None:
 
 def _port(role: Any) -> int:
     ports = (each for _, each in fields.find(role, "template.spec.containers.*.ports.*"))
-    return next((int(each["containerPort"]) for each in ports if each.get("name") == "pytorchjob-port"), _PYTORCH_PORT)
+    named: Document = next((each for each in ports if each.get("name") == "pytorchjob-port"), {})
+    return whole_number(named, "containerPort", _PYTORCH_PORT)
 
 
 def add_env(container: Document, env: Mapping[str, str | Document]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from muster.jobfiles import fields
 from muster.jobfiles.fields import Document, section
+from muster.jobfiles.kubernetes import shapes
 from muster.jobfiles.kubernetes.kinds import Kind, Kinds, PodGroup, key_of
 
 # On the pods that should each have a node of their own.
@@ -85,6 +86,7 @@ class Layout:
             paths = (f"{each.each}.{each.template}".lstrip(".") for each in self.kind.pods)
             raise ValueError(f"it has no pod template at {' or '.join(paths)}")
         for template in templates:
+            shapes.require(template.body, shapes.TEMPLATE, "a pod template")
             containers = fields.get(template.body, "spec.containers")
             if not (containers and isinstance(containers, list) and all(isinstance(each, dict) for each in containers)):
                 raise ValueError("each pod template needs a list of containers at spec.containers")

@@ -11,7 +11,7 @@ from muster.config.paths import find_files
 from muster.errors import BadInput, Place, Problem
 from muster.jobfiles import documents, fields, not_jobs
 from muster.jobfiles.fields import Document, section
-from muster.jobfiles.kubernetes import plain
+from muster.jobfiles.kubernetes import plain, shapes
 from muster.jobfiles.kubernetes.kinds import Kinds, key_of, table
 from muster.jobfiles.kubernetes.layouts import layout_of
 from muster.jobfiles.kubernetes.names import name_of
@@ -19,6 +19,8 @@ from muster.jobfiles.kubernetes.rehearsal import BATCH_JOB, rehearse
 from muster.jobfiles.manifests import Manifests
 from muster.jobfiles.model import Checkout, Job, Nodes, Settings
 from muster.jobfiles.source import Source
+
+MAX_PODS = 1000
 
 _CLUSTER_WIDE = re.compile(
     r"Cluster\w+|PersistentVolume|PriorityClass|StorageClass|RuntimeClass|CustomResourceDefinition|ResourceFlavor|Queue"
@@ -94,10 +96,16 @@ def _check(source: Source, document: Document, everything: list[Document], kinds
         for key, mapping in fields.mappings(document):
             if key in ("containers", "initContainers"):
                 _check_container(mapping)
+        if document["kind"] == "ConfigMap":
+            shapes.require(document, {"data": {"key": "text"}})
         layout = layout_of(document, kinds)
         if key_of(document) in kinds or layout.kind.pods:
             layout.check(document)
-            layout.nodes(document)
+            if layout.nodes(document) > MAX_PODS:
+                raise ValueError(f"it asks for more than {MAX_PODS:,} pods at once")
+            for worker in layout.workers(document):
+                shapes.require(worker.pod, shapes.POD)
+                _check_container(worker.container)
         if key_of(document) in plain.CONVERTERS:
             plain.as_plain_jobs(document, everything)
     except ValueError as error:
@@ -108,11 +116,7 @@ def _check_container(container: Document) -> None:
     image = container.get("image", "")
     if "<" in str(image):
         raise ValueError(f"its image, {image}, is still to be filled in. Give the value with `replace`")
-    for key, kind, example in (("command", str, "[python, train.py]"), ("args", str, '["--epochs", "3"]'),
-                               ("env", dict, "[{name: A, value: b}]")):  # fmt: skip
-        value = container.get(key) or []
-        if not (isinstance(value, list) and all(isinstance(each, kind) for each in value)):
-            raise ValueError(f"`{key}` of container {container.get('name')} must be a list like {example}")
+    shapes.require(container, shapes.CONTAINER, f"container {container.get('name')}")
 
 
 def _settings(source: Source) -> Settings:

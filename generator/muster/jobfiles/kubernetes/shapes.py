@@ -39,5 +39,5 @@ def require(holder: Any, examples: Examples, of: str = "") -> None:
         for _, value in fields.find(holder, path):
             fits = isinstance(value, type(example))
             if not fits or (isinstance(example, list) and not all(isinstance(v, type(example[0])) for v in value)):
-                what = {dict: "a mapping", list: "a list"}.get(type(example), "text")
+                what = "a mapping" if isinstance(example, dict) else "a list" if isinstance(example, list) else "text"
                 raise ValueError(f"`{path}`{of and f' of {of}'} must be {what} like {example!r}")

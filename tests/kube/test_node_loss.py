@@ -65,3 +65,13 @@ def test_an_eviction_is_tried_again_and_running_out_of_memory_is_not(repo, clust
     assert (*outcome(repo.result()), repo.result()["earlier_tries"]) == ("failed", "out-of-memory", ["evicted"])
     assert "300Mi" in repo.result()["message"]
     cluster.assert_empty()
+
+
+def test_deleting_the_job_cancels_the_run(repo, cluster):
+    run = start(repo, cluster)
+
+    cluster.kubectl("delete", "jobs", "--all")
+
+    run.wait(130)
+    assert (*outcome(repo.result()), repo.result()["earlier_tries"]) == ("cancelled", "cancelled", [])
+    cluster.assert_empty()

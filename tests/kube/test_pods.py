@@ -65,6 +65,39 @@ def test_an_unschedulable_pod_fails_early_only_where_waiting_cannot_help(
     assert report.message == "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
 
 
+def event(reason, message="", count=1):
+    kind = "Warning" if reason.startswith("Failed") else "Normal"
+    names = {"metadata": {"uid": reason}, "involvedObject": {"uid": "u"}}
+    return {**names, "type": kind, "reason": reason, "message": message, "count": count}
+
+
+LATE_SECRET = event("FailedMount", 'secret "late" not found')
+PULL_FAILED = event("Failed", 'Failed to pull image "big": 503')
+
+
+@pytest.mark.parametrize(
+    ("waiting", "events", "expected"),
+    [
+        ("ContainerCreating", [LATE_SECRET], Fault),
+        ("ContainerCreating", [event("Pulling"), LATE_SECRET], Waiting),
+        ("ImagePullBackOff", [event("Pulling"), PULL_FAILED], Fault),
+        ("ImagePullBackOff", [event("Pulling"), PULL_FAILED, event("Pulling", count=2)], Waiting),
+    ],
+)
+def test_a_long_pull_is_not_failed_for_a_trouble_that_has_passed(monkeypatch, waiting, events, expected):
+    diagnosis = StartDiagnosis(Placement())
+    statuses = [{"name": "job", "state": {"waiting": {"reason": waiting}}}]
+    starting = pod(containerStatuses=statuses) | {"spec": {"nodeName": "n"}}
+    for each in events:
+        diagnosis.note(each)
+    assert isinstance(diagnosis.of_pod(starting), Waiting)
+
+    later = time.monotonic() + 25
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+
+    assert isinstance(diagnosis.of_pod(starting), expected)
+
+
 def target(reason, status="True"):
     return {"conditions": [{"type": "DisruptionTarget", "status": status, "reason": reason}]}
 

@@ -11,8 +11,8 @@ import subprocess
 import pytest
 import yaml
 
-from tests.kube.add_ons import webhook
-from tests.kube.jobs import WAITS, outcome, release, running_pods, write_job
+from tests.kube.add_ons import registry, webhook
+from tests.kube.jobs import WAITS, defaults, outcome, release, running_pods, write_job
 from tests.support.repo import MUSTER
 from tests.support.tools import REPOSITORY
 from tests.support.waiting import wait_for
@@ -79,6 +79,44 @@ def test_every_byte_arrives_from_a_restricted_namespace_beside_a_sidecar(repo, c
     assert len(run.stdout) < 4 << 20
     assert f"all of it is in {repo.cell_folder() / 'logs'}" in run.stdout
     assert "hunter2" not in run.output
+    cluster.assert_empty()
+
+
+def test_a_missing_right_is_named_by_doctor_and_by_the_run(repo, cluster, tmp_path):
+    write_job(repo, cluster, run="true")
+    repo.env["KUBECONFIG"] = as_documented_role(cluster, tmp_path / "limited")
+    (role,) = cluster.kubectl.get("role/muster")
+    cluster.kubectl.apply(role | {"rules": [rule for rule in role["rules"] if rule["resources"] != ["pods/exec"]]})
+
+    assert "create pods/exec" in repo.muster("doctor", code=3).output
+    repo.muster("run", code=3)
+
+    assert outcome(repo.result()) == ("infrastructure", "permission")
+    assert "pods/exec" in repo.result()["message"]
+    cluster.assert_empty()
+
+
+def test_the_next_cells_image_is_pulled_while_this_one_runs(repo, cluster, lab, tmp_path):
+    cluster.kubectl("label", "namespace", cluster.namespace, "pod-security.kubernetes.io/enforce=restricted")
+    with registry(lab) as (host, asked):
+        cases = [{"name": "a", "image": cluster.image, "run": WAITS}, {"name": "b", "image": f"{host}/python:1"}]
+        job = defaults(cluster, image="${{ matrix.case.image }}", run="${{ matrix.case.run }}")
+        matrix = {"node-type": ["lab"], "case": [{"run": "true"} | each for each in cases]}
+        suite = {"matrix": matrix, "reuse": True, "max-parallel": 1, "defaults": job}
+        repo.write({"muster.yml": cluster.config() | {"suites": {"s": suite}}})
+        run = repo.start("run", env={"KUBECONFIG": as_documented_role(cluster, tmp_path / "limited")})
+        run.wait_for_line(r"rank \d waits", count=2)
+
+        def hosts(phase):
+            return {pod["spec"]["nodeName"] for pod in cluster.kubectl.get("pods") if pod["status"]["phase"] == phase}
+
+        wait_for(lambda: len(hosts("Succeeded")) == 2, "the image to be on both nodes")
+        assert hosts("Succeeded") == hosts("Running")
+        assert "/v2/python/manifests/1" in asked
+        release(cluster)
+        run.wait(0)
+
+    assert [each["verdict"] for each in repo.results().values()] == ["passed", "passed"]
     cluster.assert_empty()
 
 

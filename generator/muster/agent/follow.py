@@ -20,7 +20,7 @@ from .spec import Layout
 EVENTS = "events.jsonl"
 HEARTBEAT_SECONDS = 2.0
 _CHUNK_BYTES = 256 << 10
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.25
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def follow(layout: Layout, offsets: Mapping[str, int], heartbeat: float = HEARTB
                 yield Chunk(path, offset, data)
                 offset = sent[path] = offset + len(data)
 
-    last_frame = time.monotonic()
+    last_frame = last_chunk = time.monotonic()
     while True:
         sealed = layout.sealed.exists()
         # Measured first and sent last, so that no event arrives before the output that it speaks of.
@@ -75,7 +75,7 @@ def follow(layout: Layout, offsets: Mapping[str, int], heartbeat: float = HEARTB
         files[EVENTS] = events_end
         for path, end in files.items():
             for chunk in rest_of(path, end):
-                last_frame = time.monotonic()
+                last_frame = last_chunk = time.monotonic()
                 yield chunk
         if sealed:
             yield Manifest({path: fingerprint(layout.out / path) for path in files})
@@ -83,7 +83,7 @@ def follow(layout: Layout, offsets: Mapping[str, int], heartbeat: float = HEARTB
         if time.monotonic() - last_frame >= heartbeat:
             last_frame = time.monotonic()
             yield Heartbeat()
-        time.sleep(_POLL_SECONDS)
+        time.sleep(min(max(_POLL_SECONDS, (time.monotonic() - last_chunk) / 20), _IDLE_POLL_SECONDS))
 
 
 def _sizes(out: Path, under: str) -> dict[str, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -20,6 +21,7 @@ from muster.kube.stop import Stop
 STDIN, STDOUT, STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CAN_CLOSE_STDIN = "v5.channel.k8s.io"
 _FRAME_BYTES = 256 << 10
+_LONG_FRAME_BYTES = 1 << 16
 _KEPT_ERROR_BYTES = 4096
 
 
@@ -78,7 +80,11 @@ class Execution:
 
     def _send(self, channel: int, data: bytes) -> None:
         with _cut_is_passing():
-            self._connection.send_binary(bytes([channel]) + data)
+            if len(data) >= _LONG_FRAME_BYTES and (raw := self._connection.sock):
+                # A binary frame with a mask of zeros. Masking in Python would take most of an upload's time.
+                raw.sendall(struct.pack("!BBQ4xB", 0x82, 0xFF, 1 + len(data), channel) + data)
+            else:
+                self._connection.send_binary(bytes([channel]) + data)
 
 
 @contextmanager

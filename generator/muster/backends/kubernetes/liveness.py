@@ -16,7 +16,7 @@ from muster.kube.watch import Changed, Current, watch
 
 # After an outage of the control plane, the cluster can give up on healthy nodes for a moment. So a node is lost
 # only if muster cannot hear it either.
-_SILENT_SECONDS = 5
+_GIVEN_UP_SECONDS, _SILENT_SECONDS = 3, 5
 # For a node that the cluster still believes in.
 _UNREACHABLE_SECONDS = 120
 
@@ -40,7 +40,7 @@ class Liveness:
             self._crew.spawn(self._watch_nodes)
         if not (on_silent_node(pod) or (self._nodes_current and not self._ready.get(host, True))):
             self._given_up_since.pop(name, None)
-        elif min(silent, now - self._given_up_since.setdefault(name, now)) > _SILENT_SECONDS:
+        elif now - self._given_up_since.setdefault(name, now) > _GIVEN_UP_SECONDS and silent > _SILENT_SECONDS:
             return Fault(Reason.NODE_LOST, f"the node {host} stopped answering, and pod {name} with it", gone=True)
         if link and link.failure and silent > _UNREACHABLE_SECONDS:
             return Fault(Reason.NODE_LOST, f"pod {name} on {host} cannot be reached: {link.failure}", gone=True)

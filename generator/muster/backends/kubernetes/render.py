@@ -33,8 +33,9 @@ def _job(launch: Launch) -> Object:
             "completionMode": "Indexed",
             "completions": nodes,
             "parallelism": nodes,
-            # A failed pod is not replaced, and the others live on: their files have yet to be fetched.
-            "backoffLimitPerIndex": 0,
+            # When a pod fails the others live on: their files have yet to be fetched. Only an elastic job can use
+            # a replacement.
+            "backoffLimitPerIndex": launch.spec.restarts if launch.spec.elastic else 0,
             "activeDeadlineSeconds": job_deadline(launch.cell.job.settings),
             "ttlSecondsAfterFinished": TIME_TO_LIVE,
             "template": template,

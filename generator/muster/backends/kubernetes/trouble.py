@@ -35,12 +35,17 @@ class StartDiagnosis:
     def __init__(self, placement: Placement) -> None:
         self._nodes_may_come = placement.arriving
         self._warnings: dict[str, Object] = {}
+        # {pod's uid: {event's uid: the pulls that it says began, or ended if negative}}
+        self._pulls: dict[str, dict[str, int]] = {}
         self._refusal = self._claim_news = ""
         self._since: dict[str, tuple[Reason, float]] = {}
 
     def note(self, event: Object) -> None:
         """Takes the cluster's Events about the job, its pods and its claims."""
-        if event.get("reason") in _SCALING_UP:
+        if step := _pull_step(event):
+            pulls = self._pulls.setdefault(event["involvedObject"].get("uid", ""), {})
+            pulls[event["metadata"]["uid"]] = step * event.get("count", 1)
+        elif event.get("reason") in _SCALING_UP:
             self._nodes_may_come = True
         elif event.get("reason") == "FailedCreate":
             self._refusal = event.get("message", "")
@@ -63,7 +68,13 @@ class StartDiagnosis:
         if not pod["spec"].get("nodeName"):
             return self._weigh(uid, self._unscheduled(condition(pod, "PodScheduled").get("message", "")))
         hindrances = filter(None, map(_of_container, container_statuses(pod)))
-        return self._weigh(uid, next(hindrances, None) or _of_warning(self._warnings.get(uid, {})))
+        # A pull comes after the mounts and the sandbox, so earlier warnings about those no longer hold.
+        warning = {} if uid in self._pulls else self._warnings.get(uid, {})
+        report = self._weigh(uid, next(hindrances, None) or _of_warning(warning))
+        # The status shows the last failure for as long as the next try lasts, which may be minutes and succeed.
+        if report.reason is Reason.IMAGE_PULL and sum(self._pulls.get(uid, {}).values()) > 0:
+            return Waiting(report.message, report.reason)
+        return report
 
     def _unscheduled(self, message: str) -> _Hindrance:
         if not message:
@@ -144,6 +155,12 @@ def breakdown(pod: Object, container: str) -> Fault | None:
         cannot_start = _cannot_start(spec.get("image", ""), message)
         return Fault(cannot_start.reason, cannot_start.message, gone=True)
     return None
+
+
+def _pull_step(event: Object) -> int:
+    if event.get("reason") == "Pulling":
+        return 1
+    return -1 if event.get("message", "").startswith(("Failed to pull image", "Successfully pulled image")) else 0
 
 
 def _of_container(status: Object) -> _Hindrance | None:

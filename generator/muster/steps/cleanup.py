@@ -32,7 +32,8 @@ def remove(provider: Provider, tags: Tags, *, wait: bool, force: bool = False, s
 
     def unless_kept(found: list[Owned], jobs: list[Owned]) -> list[Owned]:
         kept = set() if force else kept_lanes(jobs)
-        spared.update(label(each) for each in found if lane_of(each) in kept)
+        held = [each for each in found if lane_of(each) in kept]
+        spared.update(label(each) for each in held if ownership.KEPT_UNTIL in each.tags or each.kind == "pool")
         return [each for each in found if lane_of(each) not in kept]
 
     def choose_pools(found: list[Owned]) -> list[Owned]:
@@ -52,9 +53,9 @@ def remove(provider: Provider, tags: Tags, *, wait: bool, force: bool = False, s
     removals = [jobs]
     if (pools := provider.pools) is not None:
         removals.append(Removal("the pools", lambda: pools, tags, choose_pools, wait=wait, seconds=seconds))
-    finish(removals)
+    finish(removals, f"To try again: {_command(tags)}")
     if spared:
-        console.info(f"kept: {', '.join(sorted(spared))}. To end it now: muster pool delete --force")
+        console.info(f"kept: {', '.join(sorted(spared))}. To end it now: {_command(tags)} --force")
         return "kept"
     return "deleted" if wait or not any(removal.accepted for removal in removals) else "requested"
 
@@ -77,5 +78,10 @@ def remove_clusters(provider: Provider, tags: Tags, *, wait: bool, force: bool =
             return "kept"
     # A cluster may refuse until its pools are gone, so even an accepted request can take that long.
     removal = Removal("the clusters", lambda: clusters, tags, wait=wait, seconds=UNTIL_GONE)
-    finish([removal])
+    finish([removal], f"To try again: {_command(tags)}")
     return "deleted" if wait or not removal.accepted else "requested"
+
+
+def _command(tags: Tags) -> str:
+    named = {"--run": tags.get(ownership.RUN), "--repo": tags.get(ownership.REPO)}
+    return " ".join(["muster pool delete", *(f"{option} {value}" for option, value in named.items() if value)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from muster.ownership import Owner
 from muster.plan import deadlines
 from muster.plan.model import Cell, Lane
 from muster.providers import known
+from muster.providers.cloud.logins import secret_keys
 
 
 def owner_of(lane: Lane, context: RunContext) -> Owner:
@@ -29,8 +30,10 @@ def existing_nodes(cell: Cell) -> Placement:
     return Placement(node_type.selector, node_type.tolerations, node_type.gpus, node_type.gpu_resource)
 
 
-def check_secrets(cells: Iterable[Cell]) -> None:
+def check_secrets(cells: Sequence[Cell]) -> None:
     """An empty one is missing too: that is what GitHub makes of a secret that does not exist."""
+    for cell in cells:
+        secret_keys(cell.cluster)
     names = {(name, cell.job.file) for cell in cells for name in cell.job.settings.secrets.values()}
     console.mask(os.environ.get(name, "") for name, _ in names)
     fix = "Export it, or on GitHub add it to the repository's secrets"

@@ -13,9 +13,10 @@ from muster.errors import InfrastructureError, TryAgain
 from muster.files import write_atomically
 from muster.ownership import Owner
 from muster.providers.protocol import NoCapacity, Pending, Pools, Ready, Refused, Request, Shape
+from muster.steps.removal import UNTIL_GONE, Removal
 from muster.steps.retrying import poll_interval
 
-_LONGEST_PAUSE = 3.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 3.0
 
 
 @dataclass
@@ -32,6 +33,8 @@ class _Progress:
     # Whether one of those may have held quota when the current request was sent.
     crowded: bool = False
     awaiting_quota: bool = False
+    # Whether a job has had all its nodes from the current pool.
+    served: bool = False
 
 
 class Pool:
@@ -40,6 +43,7 @@ class Pool:
     def __init__(self, pools: Pools, shape: Shape, owner: Owner, folder: Path) -> None:
         self._pools, self._shape, self._owner = pools, shape, owner
         self._state: Pending | Ready = Pending()
+        self._handed_over: set[str] = set()
         self._file = folder / "pool.json"
         self._progress = _Progress(
             **json.loads(self._file.read_text()) if self._file.exists() else {"now": time.time()}
@@ -63,17 +67,37 @@ class Pool:
                 self._state = self._advance()
             except TryAgain as error:
                 self._state = Pending(str(error))
-            self._next_poll = time.monotonic() + poll_interval(time.monotonic() - self._since, _LONGEST_PAUSE)
+            pause = poll_interval(time.monotonic() - self._since, _LONGEST_PAUSE)
+            self._next_poll = time.monotonic() + max(_SHORTEST_PAUSE, pause)
         return self._state
 
+    def mark_in_use(self) -> None:
+        """From now on a missing node is lost and not late, so `poll` replaces the pool instead of waiting for it."""
+        self._progress.served, self._next_poll = True, 0.0
+        self._save()
+        # Nobody polls during the job, and a failed pool can hold some nodes while its cloud refuses to delete it.
+        if names := set(self._progress.abandoned) - self._handed_over:
+            self._handed_over |= names
+            Removal(
+                "the failed pools",
+                lambda: self._pools,
+                self._owner.selector(),
+                lambda found: [each for each in found if each.name in names],
+                wait=False,
+                seconds=UNTIL_GONE,
+            )
+
     def replace(self) -> None:
-        """Gives up the current pool, and starts again from the first choice."""
+        self._start_again()
+        self.begin()
+
+    def _start_again(self) -> None:
+        """Gives up the current pool, and goes back to the first choice."""
         self._abandon()
         self._progress.generation += 1
         self._progress.choice, self._progress.shortages = 0, []
         self._move()
         self._save()
-        self.begin()
 
     def _advance(self) -> Pending | Ready:
         progress = self._progress
@@ -84,9 +108,12 @@ class Pool:
             if not progress.sent:
                 self._send()
             state = self._pools.poll(self.request)
-            if isinstance(state, Pending | Ready):
+            if progress.served and not isinstance(state, Ready):
+                console.warning(f"replacing the pool, which has lost a node: {state.message}")
+                self._start_again()
+            elif isinstance(state, Pending | Ready):
                 return state
-            if isinstance(state, NoCapacity):
+            elif isinstance(state, NoCapacity):
                 self._fall_back(state)
             else:
                 self._refused(state)
@@ -130,7 +157,8 @@ class Pool:
 
     def _abandon(self) -> None:
         self._progress.abandoned.append(self.request.name)
-        self._progress.sent, self._progress.now = False, time.time()
+        self._progress.sent = self._progress.served = False
+        self._progress.now = time.time()
 
     def _delete_abandoned(self) -> None:
         """Best effort: the lane's cleanup finds whatever is left by its tags, and fails loudly."""

@@ -16,8 +16,8 @@ from muster.steps.retrying import poll_interval
 # Seconds. A GKE cluster can refuse for 35 minutes, while a pool's creation fails.
 UNTIL_GONE = 3600
 UNTIL_ACCEPTED = 300
-# How long a listing may fail without a break, as a share of the time allowed.
-_OUTAGE_SHARE = 1 / 15
+# How long a listing may fail without a break, as a share of the time allowed and at least in seconds.
+_OUTAGE_SHARE, _SHORT_OUTAGE = 1 / 15, 90
 _LONGEST_PAUSE = 10.0
 _REMINDER = 60
 
@@ -82,7 +82,7 @@ class Removal:
         try:
             found = self._list()
         except TryAgain as error:
-            if time.monotonic() - self._last_listed > self._seconds * _OUTAGE_SHARE:
+            if time.monotonic() - self._last_listed > max(self._seconds * _OUTAGE_SHARE, _SHORT_OUTAGE):
                 raise
             self._outstanding = {self._what: str(error)}
             return False
@@ -131,11 +131,12 @@ def _as_failure(error: Exception) -> InfrastructureError:
     return InfrastructureError(Reason.PROVIDER, str(error) if isinstance(error, MusterError) else repr(error))
 
 
-def finish(removals: list[Removal]) -> None:
+def finish(removals: list[Removal], advice: str = "") -> None:
     """Waits for all of them, and then raises if anything could not be deleted."""
     for removal in removals:
         removal.join()
     failures = [each for removal in removals for each in removal.failures.items()]
     if failures:
         lines = "".join(f"\n  {name}: {error}" for name, error in failures)
+        lines += f"\n{advice}" if advice else ""
         raise InfrastructureError(failures[0][1].reason, f"could not delete what may still be running:{lines}")

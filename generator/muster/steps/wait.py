@@ -90,6 +90,8 @@ def _watch(run: LaneRun, cell: Cell) -> tuple[Mirror, Evidence] | None:
                 if run.pool and run.pool.request.name != progress.pool:
                     return None
                 if ready:
+                    if run.pool:
+                        run.pool.mark_in_use()
                     enter("start")
                 supervisor.follow(0 if ready else 0.1)
             supervisor.until_settled()

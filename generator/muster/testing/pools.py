@@ -84,6 +84,12 @@ class _SharedPool(pooling.Pool):
             self._was_ready = isinstance(state, Ready)
             return state
 
+    def mark_in_use(self) -> None:
+        """A job on some of the nodes can start while the others are still on their way."""
+        with self._lock:
+            if self._was_ready:
+                super().mark_in_use()
+
     def replace(self) -> None:
         with self._lock:
             self._was_ready = False

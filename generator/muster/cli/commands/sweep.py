@@ -5,12 +5,15 @@ from pathlib import Path
 
 import click
 
+from muster.cli import options
+
 
 @click.command("sweep")
 @click.option("--cluster", "names", multiple=True, metavar="NAME", help="Only this cluster.")
 @click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
 @click.option("--wait/--no-wait", default=True, help="Wait until it is gone, for up to an hour.  [default: wait]")
-def command(names: tuple[str, ...], dry_run: bool, wait: bool) -> None:
+@options.repo_id
+def command(names: tuple[str, ...], dry_run: bool, wait: bool, repo: str | None) -> None:
     """Delete what this repository's runs left behind.
 
     That is each pool, job and cluster that has expired, and with GITHUB_TOKEN and GITHUB_REPOSITORY also each whose
@@ -25,7 +28,7 @@ def command(names: tuple[str, ...], dry_run: bool, wait: bool) -> None:
     config = load_config(Path.cwd())
     run = context.detect(config.root)
     targets, problems = find_targets(config, run, names)
-    succeeded = sweep_all([each.cluster for each in targets], run.repo, dry_run=dry_run, wait=wait)
+    succeeded = sweep_all([each.cluster for each in targets], repo or run.repo, dry_run=dry_run, wait=wait)
     for problem in problems:
         console.error(f"a cluster with placeholders may not have been swept: {problem.message}", problem.place)
     sys.exit(3 if not succeeded else BadInput.exit_code if problems else 0)

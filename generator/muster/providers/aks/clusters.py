@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import Any
 
 from azure.core import MatchConditions
 
@@ -10,6 +11,7 @@ from muster.errors import InfrastructureError, TryAgain
 from muster.ownership import Tags, matches
 from muster.providers.aks.api import Aks, cause, state
 from muster.providers.cloud import azure
+from muster.providers.cloud.api import creating
 from muster.providers.cloud.clusters import ClusterMaker
 from muster.providers.cloud.pools import SYSTEM_POOL, merged
 from muster.providers.protocol import Owned, Pending
@@ -27,7 +29,7 @@ class AksClusters(ClusterMaker):
         if cluster is None:
             self._create(tags)
         if cluster is None or state(cluster) == "Creating":
-            return self.creating()
+            return self.pending()
         if state(cluster) in ("Failed", "Canceled", "Deleting"):
             system = self._api.pool(SYSTEM_POOL) or {}
             # Another lane's failed pool can mark the whole cluster as failed.
@@ -39,7 +41,7 @@ class AksClusters(ClusterMaker):
     def find(self, tags: Tags) -> list[Owned]:
         clusters = self._api.call(lambda sdk: list(sdk.managed_clusters.list_by_resource_group(self._api.group)))
         return [
-            Owned("cluster", each["name"], each["tags"], state(each) == "Deleting", state(each))
+            Owned("cluster", each["name"], each.get("tags") or {}, state(each) == "Deleting", state(each))
             for each in (cluster.as_dict() for cluster in clusters)
             if matches(each.get("tags") or {}, tags)
         ]
@@ -72,10 +74,11 @@ class AksClusters(ClusterMaker):
             },
         }
         body = merged(merged(body, settings.get("request", {})), {"tags": tags})
-        # If another lane was first, this must not become an update.
-        api.call(
-            lambda sdk: sdk.managed_clusters.begin_create_or_update(
+
+        def put(sdk: Any) -> None:
+            # If another lane was first, this must not become an update.
+            sdk.managed_clusters.begin_create_or_update(
                 api.group, api.name, body, match_condition=MatchConditions.IfMissing, polling=False
-            ),
-            (412,),
-        )
+            )
+
+        creating(lambda: api.call(put, (412,)))

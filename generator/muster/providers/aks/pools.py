@@ -9,6 +9,7 @@ from muster.errors import InfrastructureError, TryAgain
 from muster.ownership import Tags, matches
 from muster.providers.aks.api import Aks, cause
 from muster.providers.cloud import azure
+from muster.providers.cloud.api import creating
 from muster.providers.cloud.nodes import NodeWatcher
 from muster.providers.cloud.pools import POOL, SYSTEM_POOL, Body, Choice, CloudPools, disk_size, failure, merged
 from muster.providers.protocol import NoCapacity, Owned, Refused, Request, Shape
@@ -96,7 +97,8 @@ class AksPools(CloudPools):
                 raise self._taken(request)
             return
         system = next((pool for pool in pools.values() if pool.get("mode") == "System"), {})
-        self._put(request.name, {key: system[key] for key in _BORROWED if key in system} | request.body["properties"])
+        borrowed = {key: system[key] for key in _BORROWED if key in system}
+        creating(lambda: self._put(request.name, borrowed | request.body["properties"]))
 
     def _put(self, name: str, properties: Body) -> None:
         place = (self._api.group, self._api.name, name)

@@ -4,18 +4,42 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from muster.agent.reasons import Reason
+from muster.agent.threads import background
 from muster.config.model import ClusterConfig
-from muster.errors import InfrastructureError
+from muster.errors import Cancelled, InfrastructureError
 from muster.kube.endpoint import Credentials, Source
 from muster.providers.per_run import is_per_run
 from muster.providers.protocol import ClusterGone
 
 SETUP_ADVICE = "`muster doctor --setup` prints the rights that are needed."
+# GitHub kills a step ten seconds after it has cancelled it, and the deletion needs some of them.
+_SECONDS_TO_FINISH = 3
+
+_Result = TypeVar("_Result")
+
+
+def creating(call: Callable[[], _Result]) -> _Result:
+    """Makes a create call. A cancel waits for its answer, or the cleanup could look before the thing is there."""
+    answer: Future[_Result] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(call())
+        except Exception as error:
+            answer.set_exception(error)
+
+    try:
+        background(ask)
+        return answer.result()
+    except (Cancelled, KeyboardInterrupt):
+        wait([answer], _SECONDS_TO_FINISH)
+        raise
 
 
 def lacking(who: str, rights: list[str]) -> InfrastructureError:

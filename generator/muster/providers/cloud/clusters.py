@@ -25,7 +25,7 @@ class ClusterMaker(ABC):
         self.machine: str = system.get("machine", self.default_machine)
         self.count: int = system.get("count", 2)
 
-    def creating(self) -> Pending:
+    def pending(self) -> Pending:
         return Pending(f"waiting for cluster {self._cloud.name} to be created")
 
     def failed(self, why: str, reason: Reason = Reason.PROVIDER) -> InfrastructureError:

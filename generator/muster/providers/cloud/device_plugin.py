@@ -9,12 +9,12 @@ from muster import console
 from muster.config.model import NodeType
 from muster.errors import InfrastructureError
 from muster.kube.client import ApiError, Client
-from muster.kube.resources import Object, Resource
+from muster.kube.resources import DAEMON_SETS, Object
+from muster.ownership import Tags
 from muster.providers.protocol import Request
 
 NVIDIA = "nvidia.com/gpu"
 IMAGE = "nvcr.io/nvidia/k8s-device-plugin:v0.17.3"
-_DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets")
 _SOCKETS = "/var/lib/kubelet/device-plugins"
 
 
@@ -30,7 +30,7 @@ def namespace(node_type: NodeType, default: str) -> str:
 def check(client: Client, node_type: NodeType) -> None:
     """A dry run, before nodes are paid for. Where host paths are forbidden, only the pods would be refused."""
     client = client.in_namespace(namespace(node_type, client.namespace))
-    daemon_set = _daemon_set("muster-check", node_type, {"muster-pool": "none"}, {})
+    daemon_set = _daemon_set("muster-check", node_type, {"muster-pool": "none"}, {}, [])
     pod = {"apiVersion": "v1", "kind": "Pod", **daemon_set["spec"]["template"], "metadata": {"name": "muster-check"}}
     with _explained():
         client.create(daemon_set, dry_run=True)
@@ -46,10 +46,9 @@ def ensure(client: Client, request: Request, nodes: Sequence[Object]) -> None:
         for node in nodes
     ]
     with _explained():
-        if client.get(_DAEMON_SETS, name) or _has_another(client, nodes[0]):
+        if client.get(DAEMON_SETS, name) or _has_another(client, nodes[0]):
             return
-        metadata = {"labels": dict(request.tags), "ownerReferences": owners}
-        client.ensure(_daemon_set(name, node_type, request.placement.selector, metadata))
+        client.ensure(_daemon_set(name, node_type, request.placement.selector, request.tags, owners))
     console.info(f"running NVIDIA's device plugin on pool {request.name}")
 
 
@@ -76,8 +75,11 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-def _daemon_set(name: str, node_type: NodeType, selector: Mapping[str, str], metadata: Object) -> Object:
-    labels = {"muster-device-plugin": name}
+def _daemon_set(
+    name: str, node_type: NodeType, selector: Mapping[str, str], tags: Tags, owners: Sequence[Object]
+) -> Object:
+    # Its pods have the tags too, so that cleanup finds those whose node went first.
+    labels = {**tags, "muster-device-plugin": name}
     container = {
         "name": "plugin",
         "image": node_type.options.get("device-plugin", {}).get("image", IMAGE),
@@ -94,8 +96,8 @@ def _daemon_set(name: str, node_type: NodeType, selector: Mapping[str, str], met
         "volumes": [{"name": "sockets", "hostPath": {"path": _SOCKETS}}],
     }
     return {
-        "apiVersion": _DAEMON_SETS.api_version,
-        "kind": _DAEMON_SETS.kind,
-        "metadata": {"name": name, **metadata},
+        "apiVersion": DAEMON_SETS.api_version,
+        "kind": DAEMON_SETS.kind,
+        "metadata": {"name": name, "labels": labels, "ownerReferences": list(owners)},
         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
     }

@@ -37,8 +37,8 @@ class NodeWatcher:
         if plugin and ready and not gpus:
             device_plugin.ensure(self._client, request, joined)
         if len(ready) >= needed:
-            return Pending(f"{request.description}: the nodes are ready, and do not offer {placement.gpu_resource} yet")
-        return Pending(f"{request.description}: {len(ready)} of {needed} nodes are ready")
+            return Pending(f"the nodes are ready, and do not offer {placement.gpu_resource} yet")
+        return Pending(f"{len(ready)} of {needed} nodes are ready")
 
 
 def _count(node: Object, field: str, resource: str) -> int:

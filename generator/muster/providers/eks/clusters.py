@@ -12,6 +12,7 @@ from muster.kube.client import Client
 from muster.kube.endpoint import Endpoint
 from muster.kube.resources import SERVICES
 from muster.ownership import Tags, matches
+from muster.providers.cloud.api import creating
 from muster.providers.cloud.clusters import ClusterMaker
 from muster.providers.cloud.pools import SYSTEM_POOL, merged
 from muster.providers.eks.api import IN_USE, NOT_FOUND, Eks
@@ -33,7 +34,7 @@ class EksClusters(ClusterMaker):
         if cluster is None:
             self._create(tags)
         if cluster is None or cluster["status"] in ("CREATING", "PENDING"):
-            return self.creating()
+            return self.pending()
         if cluster["status"] in ("FAILED", "DELETING"):
             raise self.failed(f"it is {cluster['status']}. {health(cluster)}")
         system = self._api.group(SYSTEM_POOL)
@@ -48,7 +49,7 @@ class EksClusters(ClusterMaker):
 
     def find(self, tags: Tags) -> list[Owned]:
         return [
-            Owned("cluster", cluster["name"], cluster["tags"], cluster["status"] == "DELETING")
+            Owned("cluster", cluster["name"], cluster.get("tags", {}), cluster["status"] == "DELETING")
             for cluster in self._api.clusters()
             if matches(cluster.get("tags", {}), tags)
         ]
@@ -77,7 +78,7 @@ class EksClusters(ClusterMaker):
             "accessConfig": {"authenticationMode": "API", "bootstrapClusterCreatorAdminPermissions": True},
         } | ({"version": str(settings["version"])} if "version" in settings else {})
         body = merged(merged(body, settings.get("request", {})), {"name": self._api.name, "tags": tags})
-        self._api.call("eks", "create_cluster", (IN_USE,), **body)
+        creating(lambda: self._api.call("eks", "create_cluster", (IN_USE,), **body))
 
     def _create_system_nodes(self, tags: Tags) -> None:
         self._api.call(

@@ -10,6 +10,7 @@ from muster.agent.reasons import Reason
 from muster.config.model import NodeType
 from muster.errors import BadInput, InfrastructureError, Problem, TryAgain
 from muster.ownership import Tags, matches
+from muster.providers.cloud.api import creating
 from muster.providers.cloud.device_plugin import NVIDIA
 from muster.providers.cloud.nodes import NodeWatcher
 from muster.providers.cloud.pools import POOL, SYSTEM_POOL, Body, Choice, CloudPools, disk_size, failure, merged
@@ -119,7 +120,8 @@ class EksPools(CloudPools):
         taints = [*body.get("taints", ()), {"key": POOL, "value": name, "effect": "NO_SCHEDULE"}]
         own = {
             "nodegroupName": name,
-            "clientRequestToken": name,
+            # EKS wants 33 to 126 characters, though its model does not say so.
+            "clientRequestToken": ownership.digest(name, 64),
             "labels": {POOL: name},
             "taints": taints,
             "tags": tags,
@@ -128,7 +130,7 @@ class EksPools(CloudPools):
 
     def _create(self, request: Request) -> None:
         body = self._completed(request) | {"clusterName": self._api.name}
-        if self._api.call("eks", "create_nodegroup", (IN_USE,), **body):
+        if creating(lambda: self._api.call("eks", "create_nodegroup", (IN_USE,), **body)):
             return
         there = self._api.group(request.name)
         if there is None:
@@ -181,13 +183,14 @@ class EksPools(CloudPools):
         scaling = [each["name"] for each in group.get("resources", {}).get("autoScalingGroups", ())]
         for name in scaling:
             self._end_at_expiry(name, request)
-        issues = health(group)
-        trouble = "; ".join(filter(None, [issues, *(self._failed_launch(name, request) for name in scaling)]))
+        trouble = health(group)
+        if not reason_for(trouble):
+            trouble = "; ".join(filter(None, [trouble, *(self._failed_launch(name, request) for name in scaling)]))
         reason = reason_for(trouble)
         if reason or group["status"] == "CREATE_FAILED" or _is_invalid(trouble):
             return failure(reason or Reason.PROVIDER, trouble or "EKS gave no cause", self._quota_advice(request))
         if not scaling and group["status"] == "CREATING":
-            return Pending(f"{request.description}: EKS is creating the node group")
+            return Pending("EKS is creating the node group")
         return None
 
     def _failed_launch(self, scaling_group: str, request: Request) -> str:

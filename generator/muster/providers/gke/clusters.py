@@ -6,6 +6,7 @@ import math
 
 from muster.agent.reasons import Reason
 from muster.ownership import Tags, matches
+from muster.providers.cloud.api import creating
 from muster.providers.cloud.clusters import ClusterMaker
 from muster.providers.cloud.pools import SYSTEM_POOL, merged
 from muster.providers.gke.api import CLOUD_PLATFORM, Gke, conditions, reason_for
@@ -26,7 +27,7 @@ class GkeClusters(ClusterMaker):
         if cluster is None:
             self._create(tags)
         if cluster is None or cluster["status"] == "PROVISIONING":
-            return self.creating()
+            return self.pending()
         if cluster["status"] in ("ERROR", "STOPPING"):
             why = conditions(cluster)
             raise self.failed(f"it is in state {cluster['status']}. {why}", reason_for(why) or Reason.PROVIDER)
@@ -35,7 +36,7 @@ class GkeClusters(ClusterMaker):
     def find(self, tags: Tags) -> list[Owned]:
         listing = self._api.call("list_clusters", parent=self._api.parent) or {}
         return [
-            Owned("cluster", cluster["name"], cluster["resourceLabels"], cluster["status"] == "STOPPING")
+            Owned("cluster", cluster["name"], cluster.get("resourceLabels", {}), cluster["status"] == "STOPPING")
             for cluster in listing.get("clusters", ())
             if matches(cluster.get("resourceLabels", {}), tags)
         ]
@@ -61,4 +62,4 @@ class GkeClusters(ClusterMaker):
             "nodePools": [{"name": SYSTEM_POOL, "initialNodeCount": count, "config": config}],
         }
         cluster = merged(merged(body, settings.get("request", {})), {"name": self._api.name, "resourceLabels": tags})
-        self._api.call("create_cluster", (409,), parent=self._api.parent, cluster=cluster)
+        creating(lambda: self._api.call("create_cluster", (409,), parent=self._api.parent, cluster=cluster))

@@ -9,6 +9,7 @@ from muster.agent.reasons import Reason
 from muster.config.model import NodeType
 from muster.errors import InfrastructureError, TryAgain
 from muster.ownership import Tags, matches
+from muster.providers.cloud.api import creating
 from muster.providers.cloud.nodes import NodeWatcher
 from muster.providers.cloud.pools import POOL, SYSTEM_POOL, Body, Choice, CloudPools, disk_size, failure, merged
 from muster.providers.gke.api import CLOUD_PLATFORM, Gke, Record, conditions, reason_for
@@ -108,7 +109,7 @@ class GkePools(CloudPools):
         # The count is per zone, and without this the pool would be in all of the cluster's.
         borrowed = {"locations": cluster["locations"][:1], "config": {k: donor[k] for k in _BORROWED if k in donor}}
         pool = merged(borrowed, request.body)
-        operation = self._api.call("create_node_pool", (409,), parent=self._api.path, nodePool=pool)
+        operation = creating(lambda: self._api.call("create_node_pool", (409,), parent=self._api.path, nodePool=pool))
         if operation is not None:
             self._operations[request.name] = operation["name"]
             return

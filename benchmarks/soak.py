@@ -20,6 +20,7 @@ from datetime import datetime
 from pathlib import Path
 
 from benchmarks.cluster import clocks
+
 from tests.kube.jobs import outcome, write_job
 from tests.kube.proxy import Proxy
 from tests.support import sandbox

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.clouds.forking import Forks
+from tests.clouds.project import Project
 from tests.clouds.standins import CLOUDS
 
 
@@ -13,6 +15,20 @@ def enter(stand_in, request, monkeypatch):
     if "repo" in request.fixturenames:
         request.getfixturevalue("repo").env |= stand_in.env
     return stand_in
+
+
+@pytest.fixture(scope="session")
+def forks():
+    made = Forks()
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def repo(tmp_path, forks):
+    made = Project(tmp_path, forks)
+    yield made
+    made.close()
 
 
 @pytest.fixture(params=CLOUDS)
@@ -34,6 +50,6 @@ def lab_cloud(provider_name, tmp_path, lab, cluster, request, monkeypatch):
 
 @pytest.fixture
 def hollow_cloud(lab_cloud):
-    """Its nodes are only Node objects, which is enough where no job runs."""
+    """Its nodes are only Node objects, which is enough where no job runs on them."""
     lab_cloud.machines.hollow = True
     return lab_cloud

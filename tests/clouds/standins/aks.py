@@ -105,7 +105,8 @@ class Aks(Cloud):
         return {"value": [{"actions": ["*"] if self.rights is None else list(self.rights), "notActions": []}]}
 
     def _listing(self, call, records):
-        page, more = self.page(records, call.query.get("skipToken"))
+        names, more = self.page([each["name"] for each in records], call.query.get("skipToken"))
+        page = [each for each in records if each["name"] in names]
         return {"value": page, "nextLink": more and f"{self.url}{call.path}?skipToken={more}"}
 
     def _properties(self, resource):

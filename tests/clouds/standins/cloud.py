@@ -13,9 +13,11 @@ from pathlib import Path
 from tests.clouds.standins.github import GitHub
 from tests.clouds.standins.kubernetes import Gate, LabApi, Machines
 from tests.clouds.standins.serving import Reply, Server, make_certificate
-from tests.support.waiting import wait_for
+from tests.support.waiting import DEADLINE, wait_for
 
 CLUSTER = "ci"
+# A token that has only just expired is still taken.
+_CLOCK_SKEW = 3
 _IN_A_NAMESPACE = "jobs,pods,services,configmaps,secrets,deployments,daemonsets"
 
 
@@ -87,6 +89,7 @@ class Cloud:
         self.before = self.after = lambda name: None
 
         self.calls, self.pools_made, self.clusters_made, self.tokens = [], [], [], {}
+        self.calls_under_way = set()
         self.folder = Path(tempfile.mkdtemp(prefix="cloud-", dir=folder))
         self.authority, context = make_certificate(self.folder)
         self.authority_data = base64.b64encode(self.authority.read_bytes()).decode()
@@ -96,6 +99,7 @@ class Cloud:
         self.machines = cluster and Machines(cluster.lab, api)
         self.gate = Gate(api, context, self._admit)
         self._lock, self._closed, self._errors = threading.RLock(), threading.Event(), []
+        self._scaling = threading.RLock()
         self._routes = [each for name in dir(type(self)) if hasattr(each := getattr(type(self), name), "route")]
         self._server = Server(self._answer, context if self.tls else None)
         self.url = self._server.url
@@ -139,11 +143,24 @@ class Cloud:
         with self._lock:
             self.clusters[cluster].pools[name] = Pool(name=name, tags=dict(tags), state="ready")
 
+    def plant_cluster(self, name, tags):
+        with self._lock:
+            self.clusters[name] = Cluster(name=name, tags=dict(tags), state="ready")
+
+    def lose_node(self, pool):
+        """As when a spot machine is taken back, and none comes in its place."""
+        with self._scaling:
+            pool.count -= 1
+            self.machines.stop(pool.nodes.pop())
+
     def pools(self):
         """{name: Pool} in all clusters, but for the one that the lasting cluster came with."""
         with self._lock:
             found = {name: pool for each in self.clusters.values() for name, pool in each.pools.items()}
         return {name: pool for name, pool in found.items() if name != "base"}
+
+    def all_rights(self):
+        return {handler.route[2] for handler in self._routes}
 
     def left(self):
         return set(self.pools()) | set(self.clusters) - {CLUSTER}
@@ -151,8 +168,14 @@ class Cloud:
     def assert_nothing_left(self, but=()):
         assert self.left() == set(but)
 
-    def wait_until_nothing_left(self, but=()):
-        wait_for(lambda: self.left() == set(but), lambda: f"{self.left() - set(but)} to go")
+    def wait_until_nothing_left(self, but=(), seconds=DEADLINE):
+        wait_for(lambda: self.left() == set(but), lambda: f"{self.left() - set(but)} to go", seconds)
+
+    def wait_until_logins_expire(self, lasting):
+        """Those that the cloud and GitHub have given out so far, for at most `lasting` seconds."""
+        given = [*self.tokens.values(), *self.github.issued.values()]
+        last = max(expires for _, expires in given if expires <= time.time() + lasting)
+        wait_for(lambda: time.time() > last + _CLOCK_SKEW, "the logins to expire")
 
     # For the three APIs.
 
@@ -163,8 +186,7 @@ class Cloud:
 
     def is_valid(self, token, audience):
         given_for, expires = self.tokens.get(token, (None, 0))
-        # Clocks differ, so a token that has only just expired is still taken.
-        return given_for == audience and time.time() < expires + 3
+        return given_for == audience and time.time() < expires + _CLOCK_SKEW
 
     def refuse_if_busy(self):
         if self.busy:
@@ -185,10 +207,10 @@ class Cloud:
         if not holds:
             raise self.error("invalid", message)
 
-    def page(self, items, token):
-        start = int(token or 0)
-        end = start + self.page_size
-        return items[start:end], str(end) if end < len(items) else None
+    def page(self, names, token):
+        """The names after `token`, and the next one. A deletion between two pages hides nothing else."""
+        rest = sorted(name for name in names if name > (token or ""))
+        return rest[: self.page_size], rest[self.page_size - 1] if rest[self.page_size :] else None
 
     def exceeds_quota(self, pool):
         return sum(each.count for each in self.pools().values() if not each.trouble) + pool.count > self.node_quota
@@ -219,6 +241,7 @@ class Cloud:
         return call.path
 
     def _answer(self, call):
+        self.calls_under_way.add(id(call))
         try:
             return self._dispatch(call)
         except Reply:
@@ -226,6 +249,8 @@ class Cloud:
         except Exception:
             self._errors.append(f"{call.method} {call.path}: {traceback.format_exc()}")
             raise Reply(400, {"message": "the stand-in broke"}) from None
+        finally:
+            self.calls_under_way.remove(id(call))
 
     def _dispatch(self, call):
         for handler in self._routes:
@@ -262,7 +287,8 @@ class Cloud:
             try:
                 for cluster in list(self.clusters.values()):
                     for pool in list(cluster.pools.values()):
-                        self._advance_pool(cluster, pool, beats)
+                        with self._scaling:
+                            self._advance_pool(cluster, pool, beats)
                     self._advance_cluster(cluster)
             except Exception:
                 self._errors.append(traceback.format_exc())

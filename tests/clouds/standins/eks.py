@@ -200,6 +200,7 @@ class Eks(Cloud):
     def _check(self, operation, body):
         found = list(faults(_model().operation_model(operation).input_shape, body))
         self.require(not found, "; ".join(found))
+        self.require(33 <= len(body["clientRequestToken"]) <= 126, "The token must be between 33 and 126 characters.")
 
     def _cluster(self, cluster):
         status = "FAILED" if cluster.state == "failed" else _STATUS[cluster.state]
@@ -218,7 +219,7 @@ class Eks(Cloud):
 
     @route("GET", "/clusters", "eks:ListClusters")
     def list_clusters(self, call):
-        names, more = self.page(sorted(self.clusters), call.query.get("nextToken"))
+        names, more = self.page(self.clusters, call.query.get("nextToken"))
         return {"clusters": names, "nextToken": more}
 
     @route("GET", "/clusters/([^/]+)", "eks:DescribeCluster")
@@ -245,7 +246,7 @@ class Eks(Cloud):
 
     @route("GET", _GROUPS, "eks:ListNodegroups")
     def list_pools(self, call, cluster):
-        names, more = self.page(sorted(self.cluster_named(cluster).pools), call.query.get("nextToken"))
+        names, more = self.page(self.cluster_named(cluster).pools, call.query.get("nextToken"))
         return {"nodegroups": names, "nextToken": more}
 
     @route("GET", f"{_GROUPS}/([^/]+)", "eks:DescribeNodegroup")

@@ -36,10 +36,14 @@ class LabApi:
 
 
 class Gate:
-    """Passes on to the lab each request whose token `admit` accepts. `admit` gives the headers to add, or None."""
+    """Passes on to the lab each request whose token `admit` accepts. `admit` gives the headers to add, or None.
+
+    `before` is given each request's first line.
+    """
 
     def __init__(self, api, tls, admit):
         self.is_open = api is not None
+        self.before = lambda request: None
         self._api, self._admit = api, admit
         self._loop = asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=tls))
@@ -60,6 +64,7 @@ class Gate:
     async def _serve(self, reader, writer):
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
             head = (await reader.readuntil(b"\r\n\r\n")).decode()
+            self.before(head.partition("\r\n")[0])
             if self.is_open:
                 await self._forward(head, reader, writer)
         writer.close()

@@ -19,7 +19,7 @@ from muster.plan.model import Lane, Selection
 from muster.providers.protocol import Pending
 from muster.steps.lane import LaneRun
 from muster.steps.launches import check_secrets
-from muster.steps.recording import passed_in_earlier_attempt
+from muster.steps.recording import passed_in_earlier_attempt, record_cleanup
 from muster.steps.retrying import patiently, until_done
 from muster.steps.state import LaneState, lane_folder
 from muster.steps.sweep import sweep_expired
@@ -39,6 +39,8 @@ def open_lane(
             remove_tree(run.results_of(cell))
         else:
             console.info(f"{cell.id} passed in an earlier attempt, and is not run again")
+            # This attempt deletes what that one left, and is not to fail for its deletion.
+            record_cleanup(out, cell, context, "pending")
     remove_tree(folder)
     if not out.exists():
         write_atomically(out / ".gitignore", "*\n")

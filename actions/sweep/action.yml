@@ -3,7 +3,7 @@ description: Remove this repository's pools, jobs and clusters that have expired
 
 inputs:
   clusters:
-    description: Only these clusters of muster.yml, between spaces.
+    description: Only these clusters of muster.yml, one on each line.
   dry-run:
     description: Only list what would be removed.
     default: "false"

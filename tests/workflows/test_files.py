@@ -79,6 +79,8 @@ def test_the_vendored_copy_comes_and_goes_with_the_config(repo):
     copy = repo.root / ".github/muster"
     assert sorted(path.name for path in (copy / "locks").iterdir()) == ["aws.txt", "base.txt", "uv.txt"]
     assert repo.commit().git("status", "--porcelain", "--ignored") == ""
+    for named in (".", ".github/muster/generator/muster/errors.py"):
+        repo.spawn("ruff", "format", "--check", "--no-cache", "--force-exclude", "--line-length=50", named).wait(0)
 
     repo.write({".github/muster/generator/muster/errors.py": "edited", ".github/muster/generator/muster/old.py": ""})
     assert "2 file(s) differ" in repo.muster("generate", "--check", code=1).stdout
@@ -98,6 +100,10 @@ def test_the_vendored_copy_comes_and_goes_with_the_config(repo):
         (config(matrix={"n": list(range(257))}), {}, "needs 257 jobs.* set `reuse: true`"),
         (config(inputs={f"i{n}": {} for n in range(25)}), {}, "more than the 25 fields"),
         (config(on={"pull_request": {"label": "${{ github.token }}"}}), {}, "the label holds .* would evaluate"),
+        (config(on={"pull_request": {"label": "a\n::error::b"}}), {}, "(?s)label: .* must be one line"),
+        (config(steps={"before": [{"run": "ls", "nme": "x"}]}), {}, r"before\[0].nme: .*`name`"),
+        (config(steps={"after": [{"name": "x"}]}), {}, r"after\[0]: needs one of `run`, `uses`"),
+        (config(defaults=JOB | {"secrets": ["A || github.token"]}), {}, "use letters, digits and _"),
         (config(inputs={"i": {"default": "${{ secrets.KEY }}"}}), {}, "`i` holds .* would evaluate"),
         (config(matrix={"a": ["${{ secrets.KEY }}"]}), {}, "`a` holds .* would evaluate"),
         (config(name="${{ github.token }}"), {}, "will not do; a name starts with a letter"),
@@ -113,3 +119,13 @@ def test_what_github_could_not_run_is_refused_and_nothing_is_written(repo, conte
 def test_lanes_fit_more_cells_than_github_has_jobs(repo):
     workflow = generate(repo, config(matrix={"n": list(range(257))}, reuse=True))
     assert step(workflow["jobs"]["plan"], "plan")["with"]["generated-for"].count("cell ") == 257
+
+
+@pytest.mark.parametrize(
+    ("keys", "runs_on", "warns"),
+    [({}, "ubuntu-latest", True), ({}, "inside", False), ({"kubeconfig-secret": "KEY"}, "ubuntu-latest", False)],
+)
+def test_a_cluster_that_no_runner_could_log_in_to_gets_a_warning(repo, capfd, keys, runs_on, warns):
+    top = {"clusters": {"c": {"provider": "kubernetes", **keys}}, "node-types": {"n": {"cluster": "c"}}}
+    generate(repo, config(top, matrix={"node-type": ["n"]}, **{"runs-on": runs_on}))
+    assert ("cannot log in to cluster c" in capfd.readouterr().err) == warns

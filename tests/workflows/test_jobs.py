@@ -2,6 +2,8 @@
 
 import runpy
 
+import yaml
+
 from tests.support import lint
 from tests.support.tools import REPOSITORY
 from tests.workflows.helpers import CLOUD, JOB, config, generate, secrets_of, step
@@ -105,6 +107,22 @@ def test_the_linters_accept_every_feature_at_once_and_can_object(repo):
 def test_the_linters_accept_the_actions_and_workflows_of_this_repository():
     patterns = ("action.yml", "actions/*/action.yml", "workflows/*/*.yml", ".github/workflows/*.yml")
     assert lint.findings(REPOSITORY, [path for each in patterns for path in sorted(REPOSITORY.glob(each))]) == ""
+
+
+def test_the_root_action_is_fit_for_the_marketplace():
+    action = yaml.safe_load((REPOSITORY / "action.yml").read_text())
+    assert len(action["description"]) < 125
+    assert action["branding"].keys() == {"icon", "color"}
+
+
+def test_no_action_puts_an_input_into_a_command_or_forgets_to_pass_one_on():
+    for path in [REPOSITORY / "action.yml", *REPOSITORY.glob("actions/*/action.yml")]:
+        action = yaml.safe_load(path.read_text())
+        assert not any("${{" in each["run"] for each in action["runs"]["steps"]), path
+        passed = {
+            f"MUSTER_INPUT_{name.upper().replace('-', '_')}": f"${{{{ inputs.{name} }}}}" for name in action["inputs"]
+        }
+        assert action["runs"]["steps"][0]["env"] == passed, path
 
 
 def test_the_snapshots_are_current():

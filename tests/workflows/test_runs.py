@@ -53,6 +53,7 @@ def test_the_form_narrows_the_run_and_its_text_stays_text(repo):
     suite = {"matrix": {"value": ["other", value]}, "inputs": {"text": {}}, "defaults": job, "codecov": {}}
     generate(repo, config({"action": "./tools/muster"}, **suite))
     repo.write({"click.py": "raise SystemExit('the checkout was imported')"}).commit()
+    repo.git("switch", "-c", "a\"$(touch${IFS}$ARTIFACTS/branch)'`id`")
 
     run = Act(repo, env={"PYTHONPATH": "."}).run(WORKFLOW, inputs={"value": value, "text": text, "keep": "1m"})
 
@@ -60,6 +61,7 @@ def test_the_form_narrows_the_run_and_its_text_stays_text(repo):
     assert run.job("gate").name == "muster s (partial)"
     (cell,) = run.results()
     assert (run.cell_folder(cell) / "outputs/node-0/seen").read_text() == f"{text}|{value}|0"
+    assert not (run.artifacts / "branch").exists()
 
 
 def test_a_pull_request_runs_only_the_cells_that_it_touches(repo):
@@ -98,7 +100,8 @@ def test_a_re_run_repeats_only_the_cells_that_have_not_passed(repo):
 def test_a_cancelled_run_is_cleaned_up_and_a_kept_job_is_left_to_the_sweeper(repo, cluster):
     job = JOB | {"image": cluster.image, "nodes": 2, "run": "echo started; ${{ muster.inputs.then }}"}
     top = cluster.config()
-    top["clusters"]["lab"]["kubeconfig-secret"] = "KEY"
+    top["clusters"] = {"our lab": top["clusters"]["lab"] | {"kubeconfig-secret": "KEY"}}
+    top["node-types"]["lab"]["cluster"] = "our lab"
     generate(repo, config(top, matrix={"node-type": ["lab"]}, inputs={"then": {"default": "sleep 600"}}, defaults=job))
     act = Act(repo.commit(), secrets={"KEY": cluster.kubeconfig.read_text()}, env={"KUBECONFIG": None})
 

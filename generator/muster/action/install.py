@@ -2,7 +2,7 @@
 
 usage: python3 -I install.py STEP
 
-The runner's Python runs this before anything is installed: it needs only the standard library of Python 3.8.
+The runner's Python runs this before anything is installed: it needs only the standard library of Python 3.9.
 """
 
 from __future__ import annotations

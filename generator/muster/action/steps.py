@@ -125,7 +125,7 @@ def report(inputs: Inputs) -> int:
 
 
 def sweep(inputs: Inputs) -> int:
-    named = inputs.words("clusters")
+    named = inputs.lines("clusters")
     clusters = load_config(Path.cwd()).clusters
     _install(access.extras(each for name, each in clusters.items() if name in named or not named))
     os.environ["GITHUB_TOKEN"] = inputs.text("token")

@@ -32,6 +32,7 @@ NAME: Schema = {
     "pattern": f"^[^{_NEVER_IN_NAMES} ._-][^{_NEVER_IN_NAMES}]*$",
     "patternErrorMessage": "a name starts with a letter or a digit, and may also have spaces, dots, - and _",
 }
+_ONE_LINE = {"pattern": r"^[^\x00-\x1f]*$", "patternErrorMessage": "it must be one line"}
 IDENTIFIER: Schema = {
     "type": "string",
     "pattern": r"^[A-Za-z_][A-Za-z0-9_-]*$",
@@ -51,7 +52,7 @@ _TRIGGERS = {
     "push": record("Run on a push, with GitHub's filters.", _BRANCH_FILTERS | _TAG_FILTERS | _PATH_FILTERS),
     "pull_request": record(
         "Run on a pull request, with GitHub's filters.",
-        {"label": text("Only while the pull request has this label.")} | _BRANCH_FILTERS,
+        {"label": text("Only while the pull request has this label.", **_ONE_LINE)} | _BRANCH_FILTERS,
     ),
     "merge_group": record("Run in the merge queue.", {}),
     "schedule": listing(
@@ -90,7 +91,14 @@ _CODECOV = {
     "flags": listing("Codecov flags for the upload."),
     "token-secret": {**VARIABLE, "description": "The secret that holds the token.", "default": "CODECOV_TOKEN"},
 }
-_STEP: Schema = {"type": "object", "minProperties": 1}
+_STEP_KINDS = ("run", "uses", "wait", "wait-all", "cancel", "parallel")
+_STEP_KEYS = "name id if with env shell working-directory timeout-minutes continue-on-error background"
+# GitHub judges the values. A wrong key would keep the whole workflow, cleanup included, from starting.
+_STEP: Schema = {
+    "type": "object",
+    "propertyNames": {"enum": [*_STEP_KINDS, *_STEP_KEYS.split()]},
+    "anyOf": [{"required": [kind]} for kind in _STEP_KINDS],
+}
 _RUNNER_GROUP = {"group": text("A runner group."), "labels": listing("Labels within it.")}
 
 SUITE = record(

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from muster import console
 from muster.config.model import Config
 from muster.context import NO_COMMIT, RunContext
 from muster.errors import BadInput, Place, Problem
 from muster.pipeline.needs import check_images_used
 from muster.plan.lanes import plan_lanes
 from muster.plan.model import Lane, Selection
+from muster.providers.info import Login
 from muster.workflows import access, pins, sweeper, tree, vendor
 from muster.workflows.document import workflow_text
 from muster.workflows.suite import SuiteWorkflow
 
 FOLDER = ".github/workflows"
 MOST_BYTES = 512_000
+_HOSTED = re.compile(r"(ubuntu|macos)-(latest|\d)")
 # What is generated must not depend on who generates it, or when.
 NO_RUN = RunContext(repo="0", run="0", attempt="1", sha=NO_COMMIT)
 
@@ -51,6 +55,7 @@ def workflow_files(config: Config, lanes: Mapping[str, Sequence[Lane]]) -> dict[
 def github_changes(config: Config) -> list[tree.Change]:
     lanes = lanes_by_suite(config)
     wanted = workflow_files(config, lanes)
+    _warn_of_unreachable_clusters(config, lanes)
     owned = [path for path in (config.root / FOLDER).glob("muster-*.yml") if tree.is_generated(path)]
     if config.action is None:
         extras = access.extras_to_run([cell for each in lanes.values() for lane in each for cell in lane.cells])
@@ -58,6 +63,18 @@ def github_changes(config: Config) -> list[tree.Change]:
     if config.action is None or pins.home_of(config).path != pins.VENDORED:
         owned += _vendored(config.root / pins.VENDORED, wanted=config.action is None)
     return tree.changes(config.root, wanted, owned)
+
+
+def _warn_of_unreachable_clusters(config: Config, lanes: Mapping[str, Sequence[Lane]]) -> None:
+    """A runner of one's own may have a login already. GitHub's have none."""
+    hosted = [name for name, suite in config.suites.items() if _HOSTED.match(str(suite.runs_on))]
+    clusters = access.remote(lane.cluster for name in hosted for lane in lanes[name])
+    for name in sorted({each.name for each in clusters if access.logins([each]) == [Login()]}):
+        console.warning(
+            f"GitHub's runners cannot log in to cluster {name}: give it a secret or an OIDC login "
+            "(docs/workflows.md lists the keys), or set `runs-on` to runners that can",
+            Place(config.file, key=f"clusters.{name}"),
+        )
 
 
 def _vendored(folder: Path, *, wanted: bool) -> Iterable[Path]:

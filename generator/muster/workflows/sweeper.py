@@ -57,7 +57,7 @@ def _round_of(suite: Suite, rounds: list[_Round]) -> _Round:
 def _job(name: str, round: _Round, home: pins.Home) -> dict[str, Any]:
     needed = access.to_reach(round.cells)
     inputs = {
-        "clusters": " ".join(sorted({cell.cluster.name for cell in round.cells})),
+        "clusters": "\n".join(sorted({cell.cluster.name for cell in round.cells})),
         "dry-run": expression("inputs.dry-run == true"),
     }
     job = {

@@ -13,6 +13,8 @@ MARK_FILE = ".gitattributes"
 _ATTRIBUTES = f"{MARK}, with all else in this folder. Do not edit.\n* linguist-generated -text\n"
 # The repository's own rules may ignore a name such as `results/` or `*.txt`.
 _IGNORE = "!*\n__pycache__/\n"
+# A formatter's changes would make the copy stale. ruff is the one that reads settings from the folder itself.
+_RUFF = 'exclude = ["*"]\nforce-exclude = true\n'
 
 
 def vendored_files(extras: Iterable[str]) -> dict[str, bytes]:
@@ -27,7 +29,7 @@ def vendored_files(extras: Iterable[str]) -> dict[str, bytes]:
     beside += [home / "locks" / f"{name}.txt" for name in ("base", "uv", *extras)]
     sources |= {path.relative_to(home).as_posix(): path for path in beside}
     files = {name: path.read_bytes() for name, path in sorted(sources.items())}
-    return {MARK_FILE: _ATTRIBUTES.encode(), ".gitignore": _IGNORE.encode(), **files}
+    return {MARK_FILE: _ATTRIBUTES.encode(), ".gitignore": _IGNORE.encode(), "ruff.toml": _RUFF.encode(), **files}
 
 
 def _is_source(path: Path) -> bool:

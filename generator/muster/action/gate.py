@@ -1,4 +1,4 @@
-"""What the gate asks of the workflow's other jobs, beside a passing result for each cell."""
+"""The gate: a passing result for each planned cell, and the success of the workflow's other jobs."""
 
 from __future__ import annotations
 
@@ -6,39 +6,47 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from muster import console
-from muster.console.github import append_summary, set_outputs
-from muster.results.model import FILE_NAME, CellResult, worst_exit_code
+from muster.action.inputs import Inputs
+from muster.cli.reporting import folders
+from muster.results.finding import StoredCell, find_results
+from muster.results.model import exit_code
+from muster.results.report import report_artifacts
 
 _ADVICE = {
     "plan": "so nothing was tested",
-    "cleanup": "so nodes may still be running: re-run it, or run `muster sweep`",
+    "cleanup": "so nodes may still be running: re-run it, or run muster sweep",
 }
 
 
-def confirm_deletions(results: Path) -> None:
+def report(inputs: Inputs) -> int:
+    root, out = folders(Path(inputs.text("out")).resolve() if inputs.text("out") else None)
+    sources = [Path(inputs.text("from") or out)]
+    jobs, cells = dict(inputs.pairs("jobs")), inputs.words("cells")
+    planned = cells if cells or jobs else None
+    found = find_results(sources, planned)
+    if jobs.get("cleanup") == "success":
+        _confirm_deletions(found.cells)
+    if jobs.get("test") == "failure" and exit_code(found.results):
+        # The cells say why.
+        del jobs["test"]
+    faults = _unmet(jobs, any_cells=bool(cells))
+    return report_artifacts(root, out, sources, planned, partial=inputs.flag("partial"), faults=faults)
+
+
+def _confirm_deletions(cells: list[StoredCell]) -> None:
     """A lane only asks for its nodes' deletion. The cleanup job has seen it through."""
-    for path in results.rglob(FILE_NAME):
-        # A job's own outputs may hold a file of this name.
-        if "outputs" not in path.relative_to(results).parts:
-            result = CellResult.read(path)
-            if result.cleanup in ("pending", "requested", "failed"):
-                replace(result, cleanup="deleted").write(path.parent)
+    for cell in cells:
+        if cell.result.cleanup in ("pending", "requested", "failed"):
+            replace(cell.result, cleanup="deleted").write(cell.folder)
 
 
-def judge_jobs(jobs: Mapping[str, str], *, any_cells: bool, code: int) -> int:
-    """`jobs` holds each job's result as GitHub names it, and `code` what the cells' results came to."""
-    unmet = [name for name, result in jobs.items() if result != "success" and not _may_be(name, result, any_cells)]
-    for name in unmet:
-        message = f"the `{name}` job's result is {jobs[name] or 'unknown'}, {_ADVICE.get(name, 'not success')}"
-        console.error(message)
-        append_summary(f"\n**Failed:** {message}.")
-    worst = worst_exit_code([code, *(3 if name == "cleanup" else 1 for name in unmet)])
-    if worst != code:
-        set_outputs({"verdict": "infrastructure" if worst == 3 else "failed"})
-    return worst
-
-
-def _may_be(job: str, result: str, any_cells: bool) -> bool:
-    """`images` is skipped where the chosen cells use none. Had it been skipped wrongly, so would `test`."""
-    return result == "skipped" and job != "plan" and (job == "images" or not any_cells)
+def _unmet(jobs: Mapping[str, str], *, any_cells: bool) -> dict[str, int]:
+    """{message: exit code}. `jobs` holds each job's result as GitHub names it."""
+    faults = {}
+    for job, result in jobs.items():
+        # `images` is skipped where the chosen cells use none. Had it been skipped wrongly, so would `test`.
+        had_no_work = result == "skipped" and job != "plan" and (job == "images" or not any_cells)
+        if result != "success" and not had_no_work:
+            message = f"The {job} job's result is {result or 'unknown'}, {_ADVICE.get(job, 'not success')}."
+            faults[message] = 3 if job == "cleanup" else 1
+    return faults

@@ -112,18 +112,6 @@ def extract_coverage(inputs: Inputs) -> int:
     return _muster("coverage", *inputs.option("out"), *inputs.switch("partial"))
 
 
-def report(inputs: Inputs) -> int:
-    jobs, cells = dict(inputs.pairs("jobs")), inputs.words("cells")
-    if jobs.get("cleanup") == "success" and inputs.text("from"):
-        gate.confirm_deletions(Path(inputs.text("from")))
-    planned = [f"--planned={' '.join(cells) or '[]'}"] if cells or jobs else []
-    code = 0
-    # With no plan there is nothing to hold the results against.
-    if jobs.get("plan", "success") == "success":
-        code = _muster("report", *inputs.option("from"), *inputs.option("out"), *inputs.switch("partial"), *planned)
-    return gate.judge_jobs(jobs, any_cells=bool(cells), code=code)
-
-
 def sweep(inputs: Inputs) -> int:
     named = inputs.lines("clusters")
     clusters = load_config(Path.cwd()).clusters
@@ -142,6 +130,6 @@ STEPS: dict[str, Callable[[Inputs], int]] = {
     "stream-logs": stream_logs,
     "delete-pool": delete_pool,
     "extract-coverage": extract_coverage,
-    "report": report,
+    "report": gate.report,
     "sweep": sweep,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from muster import console
@@ -26,25 +26,33 @@ def report(root: Path, out: Path, planned: Sequence[str] | None) -> int:
     findings = find_results([out], planned)
     totals = Totals.read(out, findings.results)
     totals = totals or merge(root, out, findings.cells, partial=False, from_artifacts=True)
-    return _publish(root, out, findings, totals, planned)
+    return _publish(root, out, findings, totals, planned, {})
 
 
 def report_artifacts(
-    root: Path, out: Path, folders: Sequence[Path], planned: Sequence[str] | None, *, partial: bool
+    root: Path,
+    out: Path,
+    folders: Sequence[Path],
+    planned: Sequence[str] | None,
+    *,
+    partial: bool,
+    faults: Mapping[str, int] | None = None,
 ) -> int:
-    """The same from stored results alone."""
+    """The same from stored results alone. `faults` is what else went wrong, as {message: exit code}."""
     findings = find_results(folders, planned)
     for result in findings.results:
         if not wording.went_well(result):
             display.show_cell(result, annotate=False)
     totals = merge(root, out, findings.cells, partial=partial, from_artifacts=True)
-    return _publish(root, out, findings, totals, planned)
+    return _publish(root, out, findings, totals, planned, faults or {})
 
 
-def _publish(root: Path, out: Path, findings: Findings, totals: Totals, planned: Sequence[str] | None) -> int:
+def _publish(
+    root: Path, out: Path, findings: Findings, totals: Totals, planned: Sequence[str] | None, faults: Mapping[str, int]
+) -> int:
     results = findings.results
-    gaps = list(_gaps(findings, planned))
-    code = worst_exit_code([exit_code(results), 1 if totals.shortfalls else 0, _NO_EVIDENCE if gaps else 0])
+    gaps = {**faults, **dict.fromkeys(_gaps(findings, planned), _NO_EVIDENCE)}
+    code = worst_exit_code([exit_code(results), 1 if totals.shortfalls else 0, *gaps.values()])
 
     page = summary.render(results, findings.missing, totals, [*gaps, *totals.shortfalls], passed=code == 0)
     write_atomically(out / summary.FILE_NAME, page)

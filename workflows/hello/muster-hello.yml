@@ -78,7 +78,7 @@ jobs:
         with:
           suite: hello
           lane: ${{ matrix.lane }}
-          wait: false
+          wait: true
       - name: Merge coverage
         if: ${{ !cancelled() }}
         uses: ./.github/muster/actions/extract-coverage # zizmor: ignore[self-repository]

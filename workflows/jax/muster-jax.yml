@@ -75,7 +75,7 @@ jobs:
         with:
           suite: jax
           lane: ${{ matrix.lane }}
-          wait: false
+          wait: true
       - name: Merge coverage
         if: ${{ !cancelled() }}
         uses: ./.github/muster/actions/extract-coverage # zizmor: ignore[self-repository]

@@ -75,7 +75,7 @@ jobs:
         with:
           suite: own-workers
           lane: ${{ matrix.lane }}
-          wait: false
+          wait: true
       - name: Merge coverage
         if: ${{ !cancelled() }}
         uses: ./.github/muster/actions/extract-coverage # zizmor: ignore[self-repository]

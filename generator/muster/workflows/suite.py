@@ -65,6 +65,7 @@ class SuiteWorkflow:
         self.suite, self.home = suite, home
         self.cells = [cell for lane in lanes for cell in lane.cells]
         self.earlier = earlier_jobs(self.cells)
+        self.has_cleanup = bool(access.remote(access.clusters_of(self.cells)))
         self.form = Form.of(suite, self.cells)
         self.to_run, self.to_delete = access.to_run(self.cells), access.to_delete(self.cells)
         # Job files, measured code and the actions themselves may be in a submodule.
@@ -80,7 +81,7 @@ class SuiteWorkflow:
         for name in self.earlier:
             jobs[name] = earlier[name](list(jobs) if name == "prepare" else ["plan"])
         jobs["test"] = self._test(needs=list(jobs))
-        if access.remote(access.clusters_of(self.cells)):
+        if self.has_cleanup:
             jobs["cleanup"] = self._cleanup(needs=list(jobs))
         jobs["gate"] = self._gate(needs=list(jobs))
         secrets = re.findall(r"\bsecrets\.(\w+)", " ".join(re.findall(r"\$\{\{.*?}}", str(jobs))))
@@ -229,7 +230,7 @@ class SuiteWorkflow:
             step(
                 "Dismiss the nodes",
                 action("delete-pool"),
-                lane | {"wait": False},
+                lane | {"wait": not self.has_cleanup},
                 when="always()",
                 access=self.to_delete,
             ),

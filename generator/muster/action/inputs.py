@@ -38,7 +38,9 @@ class Inputs:
                 stored = json.loads(self.text(name)) or {}
             except ValueError as error:
                 raise BadInput(f"the action's input `{name}` is not valid JSON: {error}") from error
-            return [(key, each if isinstance(each, str) else json.dumps(each)) for key, each in stored.items()]
+            # A workflow's input that was not given can be null.
+            given = {key: each for key, each in stored.items() if each is not None}
+            return [(key, each if isinstance(each, str) else json.dumps(each)) for key, each in given.items()]
         parts = [line.partition("=") for line in self.lines(name)]
         for key, equals, _ in parts:
             if not (key and equals):

@@ -28,7 +28,7 @@ TESTS = "t.py::a\nt.py::b[é 1]\n"
 
 
 def planned(project, save=str.encode, config=CLEAN, job=JOB):
-    project.write({"muster.yml": save(config), "jobs/é b.yml": save(job), "tests.txt": save(TESTS)})
+    project.write({"muster.yml": save(config), "jobs/é b.yml": save(job), "tests.txt": save(TESTS), "t.py": ""})
     return project.config(), project.cells()
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import hashlib
+import importlib
 import os
 import shutil
 import subprocess
@@ -56,6 +57,7 @@ def add_extras(extras: Iterable[str]) -> None:
         with _once(folder, extra) as needed:
             if needed:
                 _add(folder, extra)
+    importlib.invalidate_caches()
 
 
 def _fingerprint() -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from muster import console, context
 from muster.action.inputs import Inputs
+from muster.action.install import add_extras
 from muster.config.durations import parse_duration
 from muster.config.load import load_config
 from muster.config.model import Config
@@ -19,6 +20,7 @@ from muster.console.github import set_outputs
 from muster.errors import BadInput, Place, Problem
 from muster.pipeline import needs
 from muster.plan.changes import touched
+from muster.plan.checking import check_jobs, extras_to_check
 from muster.plan.cost import check_budget
 from muster.plan.deadlines import LANE_LIMIT, lane_seconds, running_seconds
 from muster.plan.lanes import plan_lanes
@@ -52,6 +54,8 @@ def plan(inputs: Inputs) -> int:
     ids = [cell.id for cell in _cells(lanes)]
     check_size(suite, lanes)
     check_budget(config, lanes)
+    add_extras(extras_to_check(lanes))
+    check_jobs(lanes)
 
     for lane in lanes:
         console.info(f"{lane.id}: {', '.join(cell.id for cell in lane.cells)}")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from muster import cli, context
@@ -43,17 +42,12 @@ def _muster(*arguments: str) -> int:
     return 0
 
 
-def _install(extras: Iterable[str]) -> None:
-    add_extras(extras)
-    importlib.invalidate_caches()
-
-
 def _install_for_selection(inputs: Inputs) -> Path:
     """Returns the results folder."""
     config = load_config(Path.cwd())
     if access.extras(config.clusters.values()):
         lanes = plan_lanes(config, inputs.selection(), context.detect(config.root, dict(inputs.pairs("inputs"))))
-        _install(access.extras_to_run([cell for lane in lanes for cell in lane.cells]))
+        add_extras(access.extras_to_run([cell for lane in lanes for cell in lane.cells]))
     return Path(inputs.text("out") or config.root / DEFAULT_FOLDER).resolve()
 
 
@@ -115,7 +109,7 @@ def extract_coverage(inputs: Inputs) -> int:
 def sweep(inputs: Inputs) -> int:
     named = inputs.lines("clusters")
     clusters = load_config(Path.cwd()).clusters
-    _install(access.extras(each for name, each in clusters.items() if name in named or not named))
+    add_extras(access.extras(each for name, each in clusters.items() if name in named or not named))
     os.environ["GITHUB_TOKEN"] = inputs.text("token")
     return _muster("sweep", *(f"--cluster={name}" for name in named), *inputs.switch("dry-run"))
 

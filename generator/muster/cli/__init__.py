@@ -8,12 +8,14 @@ import importlib
 import os
 import pkgutil
 import sys
+import threading
 from pathlib import Path
 
 import click
 
 from muster import __version__
 from muster.cli import commands
+from muster.errors import Cancelled
 from muster.steps.signals import cancellable
 
 
@@ -55,4 +57,10 @@ def main() -> None:
     except BaseException as error:
         from muster.cli.failure import explain
 
-        sys.exit(explain(error))
+        code = explain(error)
+        if isinstance(error, Cancelled) and sum(not each.daemon for each in threading.enumerate()) > 1:
+            # Python would wait for these, as for an SDK's workers that go on uploading.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+        sys.exit(code)

@@ -8,6 +8,7 @@ import shlex
 from contextlib import suppress
 from pathlib import PurePosixPath
 
+from muster import providers
 from muster.jobfiles import documents, not_jobs
 from muster.jobfiles.azureml.command import convert
 from muster.jobfiles.kubernetes.kinds import table
@@ -68,4 +69,4 @@ def read_foreign(source: Source) -> Job:
     if explanation := not_jobs.explain(parsed[0]):
         raise source.refusal(explanation)
     documents.apply_set(source, parsed, parsed[0])
-    return convert(source, parsed[0])
+    return (providers.known()[source.provider].read_azureml_job or convert)(source, parsed[0])

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from muster.config.model import ClusterConfig, NodeType
+    from muster.jobfiles.model import Job
+    from muster.jobfiles.source import Source
     from muster.providers.protocol import Provider
 
 
@@ -37,6 +39,10 @@ class ProviderInfo:
     extra: str | None = None
     # Offline, while planning, once placeholders are replaced. Raises BadInput.
     validate: Callable[[ClusterConfig, NodeType], None] = lambda cluster, node_type: None
+    # For a service that takes Azure ML job files as they are. Elsewhere muster converts them.
+    read_azureml_job: Callable[[Source, dict[str, Any]], Job] | None = None
+    # Offline, but it may use the `extra`: only before a run, and in `muster plan`. Raises BadInput.
+    check_job: Callable[[Job], None] | None = None
     # Whether the workflow gets a job that runs `muster cluster up` before the lanes.
     head_start: Callable[[ClusterConfig], bool] = lambda cluster: False
     # (something shared, the state it must be in). Lanes that claim one thing in different states run in turn.

@@ -120,7 +120,10 @@ class Access(Inventory, Protocol):
     def nodes(self, placement: Placement) -> list[Node]: ...
 
     def environment(self, placement: Placement, folder: Path) -> dict[str, str]:
-        """Variables that give a `runner` script the same access. Files that they name go into `folder`."""
+        """Variables that give a `runner` script the same access. Files that they name go into `folder`.
+
+        What is put into `Layout(folder).checkout` appears in the script's working folder.
+        """
 
 
 class Cluster(Protocol):

@@ -7,6 +7,7 @@ from muster.agent.events import ContainerEnded
 from muster.agent.reasons import Outcome, Reason
 from muster.results import blame
 from muster.results.evidence import Evidence
+from muster.results.judge_tests import judge_tests
 from muster.results.model import RankResult, RankStatus
 from muster.results.verdict import Cause, Verdict
 
@@ -22,7 +23,11 @@ def judge_containers(evidence: Evidence) -> Verdict:
         end = ends.get((node, name))
         status = _status(number, end, cause)
         ranks.append(RankResult(number, node, end.exit_code if end else None, status, logs.get((node, name), ""), name))
-    return Verdict(cause, ranks)
+    # From JUnit files that the job left. Whether a failed test fails the job is its own command's to decide.
+    tests = judge_tests(evidence)
+    overlooked = cause.reason is Reason.OK and tests.failures
+    notes = [f"the job succeeded, though it reports {len(tests.failures)} failed test(s)"] if overlooked else []
+    return Verdict(cause, ranks, tests.results, notes)
 
 
 def _cause(evidence: Evidence, failed: dict[int, ContainerEnded]) -> Cause:

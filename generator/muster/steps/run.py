@@ -11,6 +11,7 @@ from muster.context import RunContext
 from muster.errors import Abandoned, InfrastructureError
 from muster.files import remove_tree
 from muster.pipeline import hooks
+from muster.plan.checking import check_jobs
 from muster.plan.cost import check_budget
 from muster.plan.model import Lane, Selection
 from muster.providers import must_take_turns, open_provider
@@ -42,6 +43,7 @@ def run_lanes(
     check_secrets(cells)
     for lane in lanes:
         open_provider(lane.cluster)  # a missing extra shows before the first lane is paid for
+    check_jobs(lanes)
     ids, narrowed, codes = [cell.id for cell in cells], is_narrowed(selection), []
     with cancellable(), hooks.whole_run(config.root, lanes, context, narrowed=narrowed):
         for _, members in itertools.groupby(lanes, lambda lane: lane.suite):

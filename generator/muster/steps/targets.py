@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 from muster.config.model import ClusterConfig, Config, NodeType
 from muster.config.suggest import hint
@@ -19,10 +20,13 @@ class Target:
     node_types: list[NodeType] = field(default_factory=list)
 
 
-def find_targets(config: Config, context: RunContext, names: Sequence[str]) -> tuple[list[Target], list[Problem]]:
+def find_targets(
+    config: Config, context: RunContext, names: Sequence[str], *, any_input: bool = False
+) -> tuple[list[Target], list[Problem]]:
     """All clusters, or those with these names, and what is wrong with the suites.
 
     A suite is planned only to replace placeholders, so a broken job file does not keep a cluster from being swept.
+    With `any_input`, that is done for each combination of its inputs' `options`, as any of them may have run.
     """
     for name in names:
         if name not in config.clusters:
@@ -35,9 +39,17 @@ def find_targets(config: Config, context: RunContext, names: Sequence[str]) -> t
             targets.append(Target(cluster, node_types))
     varying = {cluster.name for cluster in wanted if _has_placeholder(cluster)}
     problems: list[Problem] = []
-    for suite in config.suites if varying else ():
+    for suite in config.suites.values() if varying else ():
+        # Only inputs that a cluster mentions can make another one of it.
+        mentioned = repr([config.clusters[name] for name in varying]) if any_input else ""
+        choices = {
+            key: each.options for key, each in suite.inputs.items() if each.options and f"inputs.{key}" in mentioned
+        }
+        contexts = [
+            replace(context, inputs=dict(zip(choices, each, strict=True))) for each in product(*choices.values())
+        ]
         try:
-            lanes = plan_lanes(config, Selection(suite), context)
+            lanes = [lane for each in contexts for lane in plan_lanes(config, Selection(suite.name), each)]
         except BadInput as error:
             problems += error.problems
             continue

@@ -23,6 +23,9 @@ class Call:
     headers: object
     body: bytes
 
+    def __str__(self):
+        return f"{self.method} {self.path}"
+
     @property
     def json(self):
         return json.loads(self.body)
@@ -101,16 +104,17 @@ class _Handler(BaseHTTPRequestHandler):
         except Reply as raised:
             reply = raised
         reply = reply if isinstance(reply, Reply) else Reply(200, reply)
-        is_text = isinstance(reply.body, str)
-        payload = (reply.body if is_text else json.dumps(reply.body)).encode()
+        is_text = isinstance(reply.body, str | bytes)
+        text = reply.body if is_text else json.dumps(reply.body)
+        payload = text if isinstance(text, bytes) else text.encode()
         self.send_response(reply.status)
         media_type = {"Content-Type": "text/xml" if is_text else "application/json"} if payload else {}
         for name, value in {**media_type, "Content-Length": len(payload), **reply.headers}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(payload)
+        self.wfile.write(b"" if self.command == "HEAD" else payload)
 
-    do_GET = do_POST = do_PUT = do_DELETE = _serve
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_HEAD = _serve
 
     def log_message(self, *_):
         pass

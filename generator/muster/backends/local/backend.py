@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -49,6 +50,8 @@ class LocalBackend:
             variables["MUSTER_SHARED"] = str(job.shared)
         nodes = [job.node(number) for number in range(launch.spec.max_nodes)]
         _unpack(payload, nodes)
+        if (added := Layout(launch.folder).checkout).is_dir():  # by Access.environment, for a `runner` script
+            shutil.copytree(added, nodes[0].checkout, dirs_exist_ok=True)
         with listen_on("127.0.0.1", 0) as hub:
             for number, node in enumerate(nodes):
                 seat = Seat(number, hub_port=hub.getsockname()[1], hub_fd=None if number else hub.fileno())

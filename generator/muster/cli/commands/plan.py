@@ -25,11 +25,13 @@ def command(selection: Selection, inputs: dict[str, str], as_json: bool) -> None
     from muster.config.load import load_config
     from muster.errors import BadInput
     from muster.plan import showing
+    from muster.plan.checking import check_jobs
     from muster.plan.cost import check_budget
     from muster.plan.lanes import plan_lanes
 
     config = load_config(Path.cwd())
     lanes = plan_lanes(config, selection, context.detect(config.root, inputs))
+    check_jobs(lanes)
     if as_json:
         console.data(json.dumps(showing.as_json(config, lanes), indent=2))
     else:

@@ -28,6 +28,7 @@ def create(selection: Selection, inputs: dict[str, str], no_wait: bool, out: Pat
     from muster import console
     from muster.cli.planning import plan_new_run
     from muster.errors import BadInput
+    from muster.plan.checking import check_jobs
     from muster.plan.cost import check_budget
     from muster.steps.create import create_pool, open_lane
     from muster.steps.guard import guarded
@@ -38,6 +39,7 @@ def create(selection: Selection, inputs: dict[str, str], no_wait: bool, out: Pat
         names = ", ".join(lane.id for lane in plan.lanes[:5]) + (", ..." if plan.lanes[5:] else "")
         raise BadInput(f"a pool serves one lane, and {len(plan.lanes)} are selected ({names}). Add --lane or --only")
     check_budget(plan.config, plan.lanes)
+    check_jobs(plan.lanes)
     run = open_lane(plan.config, plan.lanes[0], selection, plan.context, state_root(plan.config.root, state), plan.out)
     with guarded(run):
         create_pool(run, wait=not no_wait)

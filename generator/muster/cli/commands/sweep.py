@@ -27,7 +27,7 @@ def command(names: tuple[str, ...], dry_run: bool, wait: bool, repo: str | None)
 
     config = load_config(Path.cwd())
     run = context.detect(config.root)
-    targets, problems = find_targets(config, run, names)
+    targets, problems = find_targets(config, run, names, any_input=True)
     succeeded = sweep_all([each.cluster for each in targets], repo or run.repo, dry_run=dry_run, wait=wait)
     for problem in problems:
         console.error(f"a cluster with placeholders may not have been swept: {problem.message}", problem.place)

@@ -11,8 +11,7 @@ from muster.providers.aks.api import Aks, Record, state
 from muster.providers.aks.clusters import AksClusters
 from muster.providers.aks.pools import AksPools
 from muster.providers.cloud.api import lacking
-from muster.providers.cloud.azure import AUDIENCE
-from muster.providers.cloud.keys import REPOSITORY
+from muster.providers.cloud.azure import trust_guide
 from muster.providers.cloud.provider import CloudProvider
 from muster.providers.per_run import is_per_run
 
@@ -52,10 +51,7 @@ class AksProvider(CloudProvider):
                 "# If the nodes are in a virtual network of your own, also give Network Contributor on their subnet."
             ),
         }
-        if "credentials" not in options:
-            title = f"Trust in GitHub's OIDC (az ad app federated-credential create --id {client} --parameters @FILE)"
-            guide[title] = json.dumps(_FEDERATION, indent=2)
-        return guide
+        return guide | trust_guide(self._config)
 
     def _subject(self) -> tuple[str, str]:
         return "User", "OBJECT_ID_OF_THE_SERVICE_PRINCIPAL"
@@ -71,15 +67,6 @@ class AksProvider(CloudProvider):
         if is_per_run(self._config):
             actions += ["write", "delete", "abort/action"]
         return [f"{_CLUSTERS}/{each}" for each in actions]
-
-
-# A subject must match exactly, and differs with branch, pull request and environment. An expression covers them all.
-_FEDERATION = {
-    "name": "muster",
-    "issuer": "https://token.actions.githubusercontent.com",
-    "audiences": [AUDIENCE],
-    "claimsMatchingExpression": {"value": f"claims['sub'] matches 'repo:{REPOSITORY}:*'", "languageVersion": 1},
-}
 
 
 def _allows(granted: list[Record], action: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -33,6 +34,17 @@ CLUSTER_KEYS = {
 }
 REQUIRED_KEYS = ("subscription", "resource-group")
 
+# A subject must match exactly, and differs with branch, pull request and environment. An expression covers them all.
+_FEDERATION = {
+    "name": "muster",
+    "issuer": "https://token.actions.githubusercontent.com",
+    "audiences": [AUDIENCE],
+    "claimsMatchingExpression": {
+        "value": f"claims['sub'] matches 'repo:{keys.REPOSITORY}:*'",
+        "languageVersion": 1,
+    },
+}
+
 _QUOTA = re.compile(r"quota", re.IGNORECASE)
 _SHORTAGE = re.compile(r"AllocationFailed|Overconstrained\w*AllocationRequest|SkuNotAvailable|VMSizeNotSupported")
 _BUSY = re.compile(r"in.?progress|another operation|EtagMismatch|preempted|is being", re.IGNORECASE)
@@ -40,6 +52,15 @@ _BUSY = re.compile(r"in.?progress|another operation|EtagMismatch|preempted|is be
 
 def login(cluster: ClusterConfig) -> Login:
     return logins.login(cluster, "client")
+
+
+def trust_guide(cluster: ClusterConfig) -> dict[str, str]:
+    """{title: text} for `muster doctor --setup`."""
+    if "credentials" in cluster.options:
+        return {}
+    client = cluster.options.get("client", "CLIENT_ID")
+    title = f"Trust in GitHub's OIDC (az ad app federated-credential create --id {client} --parameters @FILE)"
+    return {title: json.dumps(_FEDERATION, indent=2)}
 
 
 def endpoint() -> str:

@@ -1,0 +1,1 @@
+"""What `cluster up` brings about and `cluster down` undoes, one part after another."""

@@ -1,0 +1,42 @@
+"""Small repositories, and muster's own objects for them."""
+
+from muster import context, providers
+from muster.config.load import load_config
+from muster.ownership import Owner
+from muster.plan.lanes import plan_lanes
+from muster.plan.model import Selection
+from tests.azureml.stand_in.azure import CLUSTER, GROUP
+
+ARC = f"{GROUP}/providers/Microsoft.Kubernetes/connectedClusters/edge"
+TWO_RANKS = {
+    "environment": {"image": "python:3.12"},
+    "resources": {"instance_count": 2},
+    "distribution": {"type": "pytorch", "process_count_per_instance": 1},
+}
+
+
+def config(jobs=(), cluster=None, node_type=None, **defaults):
+    """Without `jobs`, a cell that runs `true`."""
+    matrix = {"node-type": ["n"], **({"job": list(jobs)} if jobs else {})}
+    defaults = defaults if jobs else {"image": "python:3.12", "run": "true", **defaults}
+    return {
+        "clusters": {"aml": CLUSTER | (cluster or {})},
+        "node-types": {"n": {"cluster": "aml", **(node_type or {})}},
+        "suites": {"s": {"matrix": matrix, "defaults": defaults}},
+    }
+
+
+def lanes(repo):
+    return plan_lanes(load_config(repo.root), Selection(), context.detect(repo.root))
+
+
+def cells(repo):
+    return [cell for lane in lanes(repo) for cell in lane.cells]
+
+
+def provider(repo):
+    return providers.open_provider(cells(repo)[0].cluster)
+
+
+def owner(repo, run="1", lifetime=3600):
+    return Owner(context.repository_id(repo.root), run, "1", "s", "lane", lifetime)

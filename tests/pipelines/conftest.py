@@ -1,5 +1,7 @@
 import pytest
 
+from tests.clouds.standins import Eks
+from tests.pipelines.katib import Katib
 from tests.pipelines.registry import Registry
 from tests.support import sandbox
 from tests.support.lab import PROGRAMS
@@ -14,3 +16,12 @@ def registry(tmp_path_factory):
     made = Registry(tmp_path_factory.mktemp("registry"))
     yield made
     made.close()
+
+
+@pytest.fixture
+def katib(repo, lab, cluster, registry, tmp_path):
+    with Eks(tmp_path, cluster) as cloud:
+        made = Katib(repo, cluster, cloud, registry)
+        yield made
+        repo.close()
+        made.kubectl("delete", "namespace", made.namespace, "--wait=false", "--ignore-not-found")

@@ -75,7 +75,8 @@ class Katib:
     def see_experiments_through(self, run, lanes_started):
         """Two run at once, from the built images, and the third starts while one of those two is still held."""
         first, second = self.wait_for_experiments(run, 2)
-        assert lanes_started() == 2 == len(self.kubectl.get("jobs"))
+        assert lanes_started() == 2
+        assert {job["metadata"]["labels"]["muster-lane"] for job in self.kubectl.get("jobs")} == {first, second}
         (tuner,) = self.kubectl.get("pods", "-l", "app=tuner")
         assert tuner["spec"]["containers"][0]["image"] == self.image("tuner")
         pods = self.experiments()

@@ -94,7 +94,7 @@ class Repo:
         self.root.mkdir(parents=True)
         self.temp.mkdir(exist_ok=True)
         self.env = {"TMPDIR": str(self.temp)}
-        self._processes = []
+        self._processes, self._closed = [], False
         self.git("init", "-q", "-b", "main")
 
     def write(self, files):
@@ -131,6 +131,7 @@ class Repo:
 
     def spawn(self, *command, env=None, cwd="."):
         """Starts any program here. It is stopped when the test ends."""
+        assert not self._closed, "the test has ended"
         merged = {
             name: str(value) for name, value in {**os.environ, **self.env, **(env or {})}.items() if value is not None
         }
@@ -163,5 +164,6 @@ class Repo:
         return json.loads((self.cell_folder(out) / "result.json").read_bytes())
 
     def close(self):
+        self._closed = True
         for process in self._processes:
             process.stop()

@@ -39,6 +39,8 @@ class Once:
         while True:
             found = patiently(lambda: self._client.ensure(anchor(self._name, self._tags, self._mine)))
             state = found["metadata"].get("annotations", {})
+            if state.get(_HOLDER) == self._mine[_HOLDER] or state.get(_STATE) != "running":
+                console.phase(None)
             if state.get(_HOLDER) == self._mine[_HOLDER]:
                 return self._work(work, found)
             if state.get(_STATE) == "done":

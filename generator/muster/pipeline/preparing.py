@@ -55,7 +55,6 @@ def prepare(
         return " ".join(outputs.store(client, anchor, f"{name}-{holder}", root, files))
 
     stored = Once(client, name, tags).run(work, again_if_failed=again_if_failed)
-    console.phase(None)
     outputs.fetch(client, stored.split(), root)
 
 

@@ -13,19 +13,15 @@ import shutil
 import signal
 import statistics
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from pathlib import Path
 
-from benchmarks.cluster import clocks
-
+from benchmarks.on_lab import clocks, start_lab
 from tests.kube.jobs import outcome, write_job
 from tests.kube.proxy import Proxy
-from tests.support import sandbox
 from tests.support.cluster import Cluster
-from tests.support.lab import Lab
+from tests.support.lab import SHARED_NODES
 from tests.support.repo import Repo
 from tests.support.waiting import wait_for
 
@@ -93,18 +89,20 @@ class Trial:
         write_job(
             self.repo, self.cluster, run="python count.py", mounts={"/gate": {"host-path": str(self.gate)}}, **keys
         )
-        self.repo.muster("pool", "create")
-        self.repo.muster("job", "launch")
-        self.run = self.repo.start("job", "wait")
+        self.run = self.repo.start("run")
         self._reach_moment()
         struck = time.monotonic()
         expected = getattr(self, f"fault_{self.fault.replace('-', '_')}")()
         if expected == PASSED:
             (self.gate / "open").touch()
-        self.run.wait(None, HANG_SECONDS)
+        wait_for(lambda: self.run.code is not None or self.repo.results(), "a verdict", HANG_SECONDS)
         seconds = time.monotonic() - struck
-        self._time_the_promise(struck, seconds)
-        self.repo.muster("pool", "delete")
+        self._time_the_promises(struck, seconds)
+        self.run.wait(None, HANG_SECONDS)
+        if self.fault == "muster-killed":
+            self.repo.muster("pool", "delete")
+        elif self.fault == "signal":
+            self.cluster.wait_until_empty()
         self.cluster.assert_empty()
         self._check(expected)
         return seconds
@@ -123,8 +121,8 @@ class Trial:
         if line.startswith("DELETE"):
             self.first_deletion = self.first_deletion or time.monotonic()
 
-    def _time_the_promise(self, struck, seconds):
-        if self.fault == "signal" and self.first_deletion:
+    def _time_the_promises(self, struck, seconds):
+        if self.fault == "signal" and (self.first_deletion or 0) > struck:
             self.timed["from a signal to the request for deletion"] = self.first_deletion - struck
         ended = time.time() - (time.monotonic() - struck - seconds)
         for node in self.cluster.kubectl.get(f"node/{self.killed}") if self.killed else ():
@@ -138,7 +136,7 @@ class Trial:
         # A fault at the very end may come too late to matter.
         assert outcome(result) == expected or (self.moment, outcome(result)) == ("ending", PASSED), result["message"]
         code = {"passed": 0, "infrastructure": 3, "cancelled": 130}.get(result["verdict"], 1)
-        signalled_while_leaving = self.fault == "signal" and result["verdict"] == "passed"
+        signalled_while_leaving = self.fault in ("signal", "muster-killed") and self.moment == "ending"
         assert self.run.code == code or signalled_while_leaving, f"exit code {self.run.code}"
         assert result["verdict"] != "failed" or result["culprit_rank"] == self.rank
         for rank in (0, 1):
@@ -205,7 +203,8 @@ class Trial:
 
     def fault_muster_killed(self):
         self.run.signal(signal.SIGKILL).wait(None)
-        self.run = self.repo.start("job", "wait")
+        if not self.repo.results():
+            self.run = self.repo.start("job", "wait")
         return PASSED
 
     def close(self):
@@ -225,11 +224,9 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--only", type=int, nargs="+", metavar="N")
     options = parser.parse_args()
-    sandbox.enter()
-    if not sandbox.inside():
-        sys.exit("the lab needs root on Linux")
-    folder = Path(tempfile.mkdtemp(prefix="muster-soak-"))
-    lab = Lab(folder / "lab").start()
+    lab, folder = start_lab("soak")
+    for name in SHARED_NODES:
+        lab.remove_node(name)
     idle = queue.SimpleQueue()
     for _ in range(options.workers):
         cluster = Cluster(lab.kubeconfig, lab)
@@ -245,7 +242,8 @@ def main():
             said = f"{'/'.join(outcome(trial.repo.result()))} after {seconds:.1f} s"
         except (AssertionError, OSError) as error:
             seconds, said = None, f"WRONG, see {folder}/run-{number}: {error}"
-            trial.repo.start("pool", "delete").wait(None)
+            trial.repo.close()
+            trial.cluster.kubectl("delete", "jobs,pods,services", "--all", "--force")
         trial.close()
         idle.put(trial.cluster)
         print(f"run {number}: {trial.fault} when {trial.moment}: {said}", flush=True)

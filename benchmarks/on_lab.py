@@ -1,0 +1,47 @@
+"""What the benchmarks on the lab share."""
+
+import compileall
+import os
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support import sandbox
+from tests.support.lab import Lab
+from tests.support.tools import REPOSITORY
+
+
+def start_lab(name):
+    """Returns the lab, and a new folder that holds it."""
+    sandbox.enter()
+    if not sandbox.inside():
+        sys.exit("the lab needs root on Linux")
+    compileall.compile_dir(REPOSITORY / "generator", quiet=1)  # as an install does
+    folder = Path(tempfile.mkdtemp(prefix=f"muster-{name}-"))
+    return Lab(folder / "lab").start(), folder
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float
+
+    def __sub__(self, other):
+        return Cost(self.wall - other.wall, self.cpu - other.cpu)
+
+    def __str__(self):
+        return f"{self.wall:.1f} s ({self.cpu:.1f} s CPU)"
+
+    def against(self, other, name):
+        return f"{self}, {name} {other}: {self.wall / other.wall:.2f}x ({self.cpu / other.cpu:.2f}x CPU)"
+
+
+def clocks():
+    """The sandbox's /proc shows only its own processes, and each counts the children that it has buried."""
+    ticks = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            ticks += sum(map(int, path.read_text().rpartition(")")[2].split()[11:15]))
+    return Cost(time.monotonic(), ticks / os.sysconf("SC_CLK_TCK"))

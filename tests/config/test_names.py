@@ -11,6 +11,7 @@ from muster.context import RunContext
 from muster.jobfiles.model import Nodes
 from muster.ownership import Owner
 from muster.providers.aks.pools import AksPools
+from muster.providers.azureml.pools import ComputePools
 from muster.providers.eks.pools import EksPools
 from muster.providers.gke.pools import GkePools
 from muster.providers.per_run import for_run
@@ -40,6 +41,7 @@ OWNERS = list(dict.fromkeys(owners()))
     [
         (EksPools, r"[0-9A-Za-z][A-Za-z0-9_-]{0,62}"),
         (AksPools, r"[a-z][a-z0-9]{0,10}"),
+        (ComputePools, r"[A-Za-z][A-Za-z0-9-]{1,22}[A-Za-z0-9]"),
         (GkePools, r"[a-z]([a-z0-9-]{0,37}[a-z0-9])?"),
     ],
 )

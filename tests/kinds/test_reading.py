@@ -134,6 +134,17 @@ def test_secrets_reach_a_container_by_reference_and_are_not_rendered(tmp_path, m
     ]
 
 
+def test_keys_that_a_template_engine_left_empty_count_as_absent(tmp_path):
+    pod = d.template(command=["true"], volumeMounts=None, resources={"limits": None})
+    pod["spec"]["volumes"] = None
+    pod["metadata"] = {"annotations": {"EMPTY": None}}
+
+    (spec,) = pod_specs(rendered(cell_of(tmp_path, d.batch_job(pod), {"checkout": True, "resources": {"cpu": 2}})))
+
+    assert [each["name"] for each in spec["volumes"]] == ["muster"]
+    assert spec["containers"][0]["resources"]["limits"] == {"cpu": "2"}
+
+
 BOMB = "apiVersion: v1\na0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 TF_JOB = d.manifest("kubeflow.org/v1", "TFJob", "t", {"tfReplicaSpecs": d.replica_specs(Worker=(1, POD))})
 
@@ -153,6 +164,13 @@ TF_JOB = d.manifest("kubeflow.org/v1", "TFJob", "t", {"tfReplicaSpecs": d.replic
         (JOB, {"defaults": REPLACE | {"set": {"Service:spec.type": "x"}}}, "there is no Service"),
         (JOB, {"defaults": REPLACE | {"with": "etcd.yml"}}, "no file matches `etcd.yml`"),
         (d.batch_job(d.template(args=["--epochs", 3])), {}, "`args` of container main must be a list like"),
+        (d.batch_job(POD | {"metadata": {"labels": ["a"]}}), {}, "`metadata.labels` of a pod template must be a"),
+        (d.batch_job({"spec": POD["spec"] | {"affinity": ["a"]}}), {}, "`affinity` must be a mapping"),
+        (d.pytorch_job([{"template": POD}]), {}, "`spec.pytorchReplicaSpecs` must be a mapping"),
+        (d.pytorch_job({"Master": {"template": POD}, "Worker": {}}), {}, "its Worker has no pod `template`"),
+        (d.pytorch_job(d.replica_specs(Worker=(1, POD)), elasticPolicy=True), {}, "`spec.elasticPolicy` must be"),
+        (TF_JOB, {"defaults": {"set": {"spec.runPolicy": "x"}}}, "`spec.runPolicy` must be a mapping"),
+        (d.elastic_job(POD, 20_000_000), {}, "more than 1,000 pods"),
         (d.batch_job(POD, 0), {}, "asks for no pods"),
         (d.batch_job(POD, "two"), {}, "parallelism must be a whole number"),
         (d.batch_job({"spec": {}}), {}, "needs a list of containers"),

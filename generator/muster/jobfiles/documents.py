@@ -101,18 +101,18 @@ def read(source: Source, file: str, text: str) -> list[Any]:
         pattern = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
         text = re.sub(pattern, lambda match: values[match[0]], text)
     documents = parse(file, text)
-    if any(map(_is_left_open, documents)):
+    if any(_is_left_open(each, text) for each in documents):
         raise unreplaced(file, text)
     return [source.expand(each) for each in documents]
 
 
-def _is_left_open(document: Any) -> bool:
+def _is_left_open(document: Any, text: str) -> bool:
     """Whether a {PLACEHOLDER} stands where it cannot be meant literally, as it can in a script."""
-    for _, mapping in fields.mappings(document):
-        if any(_OWN_PLACEHOLDER.search(str(mapping.get(key, ""))) for key in ("name", "image", "rdzvEndpoint")):
-            return True
-        if len(mapping) == 1 and all(_OWN_PLACEHOLDER.fullmatch(f"{{{k}}}") and v is None for k, v in mapping.items()):
-            return True
+    for written in set(_OWN_PLACEHOLDER.findall(text)):
+        for _, mapping in fields.mappings(document):
+            in_a_name = any(written in str(mapping.get(key, "")) for key in ("name", "image", "rdzvEndpoint"))
+            if in_a_name or mapping == {written[1:-1]: None}:
+                return True
     return False
 
 

@@ -34,9 +34,9 @@ def pin(spec: Object, placement: Placement) -> None:
 def mount(spec: Object, container: Object, volume: Object, path: str, **options: object) -> None:
     """Leaves alone what the container already has at `path`."""
     mounts = container.setdefault("volumeMounts", [])
-    if all(each["mountPath"].rstrip("/") != path for each in mounts):
+    if all(str(each.get("mountPath")).rstrip("/") != path for each in mounts):
         mounts.append({"name": volume["name"], "mountPath": path, **options})
-        if all(each["name"] != volume["name"] for each in spec.setdefault("volumes", [])):
+        if all(each.get("name") != volume["name"] for each in spec.setdefault("volumes", [])):
             spec["volumes"].append(volume)
 
 

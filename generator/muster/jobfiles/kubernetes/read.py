@@ -98,12 +98,16 @@ def _check(source: Source, document: Document, everything: list[Document], kinds
                 _check_container(mapping)
         if document["kind"] == "ConfigMap":
             shapes.require(document, {"data": {"key": "text"}})
+        if key_of(document) in kinds:
+            for path in kinds[key_of(document)].keep_pods:
+                shapes.require(document, {path.rpartition(".")[0]: {}} if "." in path else {})
         layout = layout_of(document, kinds)
         if key_of(document) in kinds or layout.kind.pods:
             layout.check(document)
             if layout.nodes(document) > MAX_PODS:
                 raise ValueError(f"it asks for more than {MAX_PODS:,} pods at once")
             for worker in layout.workers(document):
+                shapes.drop_nulls(worker.pod, worker.container, worker.container.get("resources"))
                 shapes.require(worker.pod, shapes.POD)
                 _check_container(worker.container)
         if key_of(document) in plain.CONVERTERS:

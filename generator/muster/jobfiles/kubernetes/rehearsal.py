@@ -80,7 +80,7 @@ def _environment(
         if config_map is None:
             ignored.append("envFrom")
         for key, value in (fields.get(config_map, "data") or {}).items():
-            env[entry.get("prefix", "") + key] = str(value)
+            env[(entry.get("prefix") or "") + key] = str(value)
     for entry in container.get("env") or []:
         origin = entry.get("valueFrom") or {}
         field = fields.get(origin, "fieldRef.fieldPath", "")

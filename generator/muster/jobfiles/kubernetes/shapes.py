@@ -41,3 +41,10 @@ def require(holder: Any, examples: Examples, of: str = "") -> None:
             if not fits or (isinstance(example, list) and not all(isinstance(v, type(example[0])) for v in value)):
                 what = "a mapping" if isinstance(example, dict) else "a list" if isinstance(example, list) else "text"
                 raise ValueError(f"`{path}`{of and f' of {of}'} must be {what} like {example!r}")
+
+
+def drop_nulls(*mappings: Any) -> None:
+    """A template engine leaves `volumes:` with nothing after it, which to the server is the same as no key."""
+    for mapping in mappings:
+        for key in [key for key in mapping if mapping[key] is None] if isinstance(mapping, dict) else ():
+            del mapping[key]

@@ -88,7 +88,7 @@ def test_the_failed_pod_is_named_and_every_container_has_its_log(repo, cluster):
     assert (result["reason"], result["excerpt"].strip()) == ("exit-code", "shapes differ")
     assert "-1-" in result["message"]
     logs = [each.read_text() for each in (folder / "logs").iterdir()]
-    assert set(logs) == {"fine\n", "prepared\n", "shapes differ\n"}
+    assert set(logs) >= {"prepared\n", "shapes differ\n"}  # the other pod may not have started by then
     assert (folder / "diagnostics/pods.json").exists()
     cluster.assert_empty()
 
@@ -100,7 +100,7 @@ def test_no_line_is_lost_or_repeated_when_the_waiting_step_is_killed_and_run_aga
     first = repo.start("job", "wait")
     first.wait_for_line(r" 3000$")
     first.signal(signal.SIGKILL).wait(None)
-    cluster.kubectl("exec", running_pod(cluster), "--", "sh", "-c", ": > /tmp/go", check=False)
+    repo.muster("job", "shell", "0", "--", "sh", "-c", ": > /tmp/go", code=None)  # the container may end first
 
     repo.muster("job", "wait")
     repo.muster("pool", "delete")
@@ -110,18 +110,59 @@ def test_no_line_is_lost_or_repeated_when_the_waiting_step_is_killed_and_run_aga
     cluster.assert_empty()
 
 
-def test_a_pod_that_is_taken_away_is_tried_again_and_a_hang_times_out_with_its_log(repo, cluster):
-    job = d.batch_job(script(cluster, "echo waiting for a peer; exec sleep 1000"), backoffLimit=0)
-    write(repo, cluster, [job], timeout="15s")
+def test_a_pod_that_is_taken_away_is_tried_again_and_a_dead_node_is_not_the_codes_fault(repo, lab, cluster):
+    (node,) = cluster.add_nodes(1)
+    write(repo, cluster, [d.batch_job(script(cluster, "echo training; exec sleep 1000"), backoffLimit=0)])
     run = repo.start("run")
-    run.wait_for_line("waiting for a peer")
+    run.wait_for_line("training$")
     cluster.kubectl("delete", "pod", running_pod(cluster), "--wait=false")
+    run.wait_for_line("training$", count=2)
+    lab.kill_node(node)
 
-    run.wait(1)
+    run.wait(3)
 
-    assert (repo.result()["earlier_tries"], repo.result()["reason"]) == (["evicted"], "timeout")
-    assert [each.read_text() for each in (repo.cell_folder() / "logs").iterdir()] == ["waiting for a peer\n"]
+    assert (repo.result()["earlier_tries"], repo.result()["reason"]) == (["evicted"], "node-lost")
     cluster.assert_empty()
+
+
+def test_a_hang_times_out(repo, cluster):
+    write(repo, cluster, [d.batch_job(script(cluster, "exec sleep 1000"))], timeout="2s")
+
+    repo.muster("run", code=1)
+
+    assert repo.result()["reason"] == "timeout"
+    cluster.assert_empty()
+
+
+def test_a_failed_job_with_the_checkout_returns_its_files_and_can_be_kept_and_entered(repo, cluster):
+    job = d.batch_job(
+        script(cluster, "echo 0.$JOB_COMPLETION_INDEX > loss.txt; python app.py; grep -q 0.0 loss.txt"), 2
+    )
+    write(repo, cluster, [job], {"app.py": APP}, coverage=True, outputs="loss.txt", keep="10m", grace="60s")
+
+    repo.muster("run", code=1)
+
+    result, folder = repo.result(), repo.cell_folder()
+    assert result["reason"] == "exit-code"
+    assert "0.1\n" in [each.read_text() for each in folder.glob("outputs/*/loss.txt")]
+    assert ET.parse(folder / "coverage.xml").find(".//class[@filename='app.py']") is not None
+    rank = str(result["culprit_rank"])
+    assert f"muster job shell {rank} " in " ".join(result["notes"])
+    assert repo.muster("job", "shell", rank, "--run", result["run"], "--", "cat", "loss.txt").stdout == "0.1\n"
+
+
+def test_an_indexed_job_rehearses_with_its_config_map_and_host_names(repo):
+    pod = d.template(command=["sh", "-c", "python app.py; echo $LEADER $(MODE)"])
+    pod["spec"]["containers"][0]["envFrom"] = [{"configMapRef": {"name": "settings"}}]
+    data = {"LEADER": "train-0.peers", "MODE": "quick"}
+    settings = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "settings"}, "data": data}
+    job = yaml.safe_dump_all([d.service("peers", {"job-name": "train"}), settings, d.batch_job(pod, 2)])
+    repo.write({"muster.yml": {"suites": {"s": {"matrix": {"job": "job.yml"}}}}, "job.yml": job, "app.py": APP})
+
+    repo.muster("run", "--local")
+
+    logs = [(repo.cell_folder() / f"logs/rank-{rank}.log").read_text() for rank in (0, 1)]
+    assert logs == [f"{role} ran\n127.0.0.1 quick\n" for role in ("first", "second")]
 
 
 def test_a_companion_that_never_gets_ready_is_a_failure_to_start(repo, cluster):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from muster.backends.controlled.containers import registered
+from muster.backends.controlled.containers import in_rank_order
 from muster.backends.controlled.observer import Observer
 from muster.backends.controlled.sending import Sender
 from muster.backends.controlled.tally import ListeningCrew
@@ -13,9 +13,12 @@ from muster.backends.kubernetes import diagnostics, shell, storage
 from muster.backends.kubernetes.trouble import container_state
 from muster.backends.protocol import Launch, Payload, Sink
 from muster.errors import BadInput, MusterError
+from muster.jobfiles.kubernetes.names import name_of
 from muster.kube.client import Client
 from muster.kube.resources import JOBS, PODS, Object
 from muster.ownership import JOB, KEPT_UNTIL
+
+_RANKS = "muster-ranks"
 
 
 class ControlledBackend:
@@ -52,13 +55,20 @@ class ControlledBackend:
         return diagnostics.describe(self._client, launch.name, others)
 
     def hold(self, launch: Launch, until: int) -> None:
-        self._client.patch(JOBS, launch.name, {"metadata": {"labels": {KEPT_UNTIL: str(until)}}})
+        """The launch's folder will be gone when someone enters it, so the order of the ranks goes onto the anchor."""
+        metadata = {"labels": {KEPT_UNTIL: str(until)}, "annotations": {_RANKS: " ".join(in_rank_order(launch))}}
+        self._client.patch(JOBS, launch.name, {"metadata": metadata})
 
     def shell(self, launch: Launch, node: int, command: list[str]) -> int:
-        known = registered(launch)
-        if node < len(known):
-            name, container, _ = list(known)[node].split("/")[1:]
-            if "running" in container_state(self._client.get(PODS, name) or {}, container):
-                return shell.enter(self._client, name, container, command)
-        listing = ", ".join(f"{number} is {name}" for number, name in enumerate(known.values())) or "none has started"
+        anchor = self._client.get(JOBS, launch.name) or {"metadata": {}}
+        ranks = anchor["metadata"].get("annotations", {}).get(_RANKS, "").split() or self._main_containers(launch)
+        if node < len(ranks):
+            pod, container = ranks[node].split("/")
+            if "running" in container_state(self._client.get(PODS, pod) or {}, container):
+                return shell.enter(self._client, pod, container, command)
+        listing = ", ".join(f"{number} is {name}" for number, name in enumerate(ranks)) or "none has started"
         raise BadInput(f"container {node} of {launch.name} is not running ({listing})")
+
+    def _main_containers(self, launch: Launch) -> list[str]:
+        pods = self._client.list(PODS, {JOB: launch.name})
+        return sorted(f"{name_of(pod)}/{pod['spec']['containers'][0]['name']}" for pod in pods)

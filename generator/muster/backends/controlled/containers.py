@@ -131,10 +131,16 @@ def _seconds(stamp: str) -> float:
     return datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()
 
 
-def registered(launch: Launch) -> dict[str, str]:
+def _registered(launch: Launch) -> dict[str, str]:
     """{pod's uid/pod/container/restart: name}, in the order of their numbers."""
     path = launch.folder / _REGISTER
     return dict(json.loads(path.read_text())) if path.exists() else {}
+
+
+def in_rank_order(launch: Launch) -> list[str]:
+    """Each as pod/container. The results number them by name."""
+    names = _registered(launch)
+    return ["/".join(key.split("/")[1:3]) for key in sorted(names, key=names.__getitem__)]
 
 
 class Containers:
@@ -143,7 +149,7 @@ class Containers:
     def __init__(self, crew: Crew, client: Client, launch: Launch, payload: Payload, wake: Callable[[], None]) -> None:
         self._crew, self._client, self._launch, self._payload, self._wake = crew, client, launch, payload, wake
         self._all: dict[str, Container] = {}
-        self._names = registered(launch)
+        self._names = _registered(launch)
 
     def __iter__(self) -> Iterator[Container]:
         return iter(self._all.values())

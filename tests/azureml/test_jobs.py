@@ -71,7 +71,7 @@ def test_each_kind_of_job_gets_its_verdict_and_all_of_its_logs(repo, azure):
             "launcher": "plain",
             "run": 'python src/main.py own && echo $RANK > "$MUSTER_OUTPUT/rank"',
         },
-        "runner.yml": {"runner": "cat .azureml/config.json"},
+        "runner.yml": {"runner": 'test -s "$AZURE_FEDERATED_TOKEN_FILE" && cat .azureml/config.json'},
     }
     settings = config(jobs, node_type={"compute": "cpu"}, env={"GREETING": "hello"})
     repo.write({**jobs, "src/main.py": PROGRAM, "muster.yml": settings})
@@ -137,6 +137,29 @@ def test_only_completed_passes_and_a_timeout_cancels(repo, azure):
     assert "It was not the code" in results["Failed"]["message"]
     assert "could not be uploaded" in results["own"]["message"]
     assert [run.status for run in azure.jobs.runs.values()] == ["Canceled", "Canceled", "Failed", "Failed", "Canceled"]
+
+
+def test_what_is_not_the_fault_of_the_code_is_named(repo, azure):
+    azure.add_compute("cpu")
+    own = {"image": "python:3.12", "launcher": "plain", "run": "true"}
+    jobs = {
+        "preempted.yml": {"environment": {"image": "python:3.12"}, "command": "echo started; sleep 3600"},
+        "image.yml": own | {"image": "missing"},
+    }
+    repo.write({**jobs, "muster.yml": config(jobs, node_type={"compute": "cpu"}, **{"infra-retries": 0})})
+    process = repo.start("run")
+    process.wait_for_line(r"\] started")
+    (run,) = azure.jobs.runs.values()
+    run.status = "Queued"
+    process.wait(3)
+    assert {job: each["reason"] for job, (each, _) in by_job(repo).items()} == {
+        "preempted": "evicted",
+        "image": "image-pull",
+    }
+    assert azure.jobs.active() == []
+
+    repo.write({"muster.yml": config(node_type={"compute": "cpus"})})
+    assert "has no compute cpus (it has: cpu)" in repo.muster("run", code=2).stderr
 
 
 def test_a_later_process_goes_on_with_the_logs_of_both_kinds_of_job(repo, azure):

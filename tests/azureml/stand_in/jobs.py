@@ -112,6 +112,9 @@ class Jobs:
     def _execute(self, run, top, job, command, code_id, values):
         compute = self._compute(job)
         self._stay(run, top, "Queued", lambda: self._has_nodes(compute))
+        environment = self._azure.assets.held.get(job.get("environmentId", "").lower(), {})
+        if (image := environment.get("properties", {}).get("image")) == "missing":
+            raise Ended("Failed", f"Failed to pull Docker image {image}: it was not found.")
         resources = job.get("resources") or {}
         wanted = resources.get("instanceType") or resources.get("instance_type")
         if wanted and self._azure.cluster and not self._azure.in_extension.get(f"instancetype/{wanted}"):

@@ -41,6 +41,7 @@ def execute(run, top, command, files, job, values):
     base = {"PATH": os.environ["PATH"], "STAND_IN_NODES": str(mark), "TMPDIR": str(mark), "HOME": str(mark)}
     base |= job.get("environmentVariables") or job.get("environment_variables") or {}
     port, ranks = _two_free_ports(), {}
+    run.status = "Running"
     (run.folder / "user_logs").mkdir(parents=True)
     for rank in range(nodes * per_node if distribution else 1):
         node, local = divmod(rank, per_node)
@@ -54,7 +55,6 @@ def execute(run, top, command, files, job, values):
             ranks[log] = subprocess.Popen(
                 ["bash", "-c", script], cwd=mark / str(node) / "wd", env=env, stdout=file, stderr=file
             )
-    run.status = "Running"
     try:
         _await(ranks, top)
     finally:

@@ -17,6 +17,7 @@ from muster.files import write_atomically
 from muster.ownership import Tags
 from muster.providers.azureml.arm import Arm, properties
 from muster.providers.azureml.setup import Setup
+from muster.providers.cloud import azure
 from muster.providers.protocol import Node, Owned
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ class WorkspaceAccess:
         path = Layout(folder).checkout / ".azureml" / "config.json"
         write_atomically(path, json.dumps(config, indent=2) + "\n")
         compute = placement.selector.get(COMPUTE) or (setup.attachment.name if setup.attachment else "")
-        return {"MUSTER_AZUREML_CONFIG": str(path), "MUSTER_AZUREML_COMPUTE": compute}
+        login = azure.environment(self._arm.cluster, folder) | {"AZURE_RESOURCE_GROUP": setup.resource_group}
+        return login | {"MUSTER_AZUREML_COMPUTE": compute}
 
     def find(self, tags: Tags) -> list[Owned]:
         if ownership.JOB in tags:

@@ -1,5 +1,8 @@
 """Generated workflows on each cloud: real act, the real SDK, and pools of real nodes."""
 
+import os
+import re
+import signal
 import time
 from collections import Counter
 from xml.etree import ElementTree
@@ -81,6 +84,41 @@ def test_six_cells_run_on_two_pools(repo, lab_cloud, cluster):
     assert verdicts(run) == {"passed": 6}
     assert sorted(pool.tags["muster-lane"][:8] for pool in lab_cloud.pools_made) == ["s-lane-1", "s-lane-2"]
     lab_cloud.assert_nothing_left()
+    cluster.assert_empty()
+
+
+@only("eks")
+def test_a_lane_that_is_killed_between_two_cells_leaves_nothing_and_is_run_again(repo, lab_cloud, cluster, tmp_path):
+    cloud, killed = lab_cloud, []
+    act = six_cells(repo, cloud, cluster)
+
+    def kill_after_the_first_cell(request):
+        if re.match(r"DELETE \S+/jobs/muster-s-cloud-a-", request) and not killed:
+            (supervisor,) = tmp_path.glob("act-*/**/*lane-1*/supervisor")
+            killed.append(int(supervisor.read_text()))
+            os.kill(killed[0], signal.SIGKILL)
+            # As if the runner had died too: the lane's own last step deletes no pool.
+            cloud.undeletable = {pool.name for pool in cloud.pools_made if "lane-1" in pool.tags["muster-lane"]}
+
+    cloud.gate.before = kill_after_the_first_cell
+    cloud.before = lambda call: call == "delete_pool" and run.jobs("cleanup") and cloud.undeletable.clear()
+    run = act.start("muster-s.yml")
+    run.wait(1)
+
+    # act reports a failure for every lane that ends after one has failed.
+    assert (run.job("cleanup").result, run.job("gate").result) == ("success", "failure")
+    assert "could not delete" in run.log
+    assert verdicts(run) == {"passed": 4}
+    assert len(cloud.pools_made) == 2
+    cloud.assert_nothing_left()
+    cluster.assert_empty()
+
+    again = act.run("muster-s.yml", again=run)
+
+    assert again.outcomes() == GREEN | {"test": ["success"] * 2}
+    assert Counter(each["attempt"] for each in again.results().values()) == {1: 4, 2: 2}
+    assert len({pool.name for pool in cloud.pools_made}) == len(cloud.pools_made) == 3
+    cloud.assert_nothing_left()
     cluster.assert_empty()
 
 

@@ -45,7 +45,7 @@ class Gate:
         self.is_open = api is not None
         self.before = lambda request: None
         self._api, self._admit = api, admit
-        self._loop = asyncio.new_event_loop()
+        self._loop, self._tasks = asyncio.new_event_loop(), set()
         self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=tls))
         self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -62,6 +62,9 @@ class Gate:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def _serve(self, reader, writer):
+        # The loop's own reference is weak, and a waiting connection would be collected.
+        self._tasks.add(task := asyncio.current_task())
+        task.add_done_callback(self._tasks.discard)
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
             head = (await reader.readuntil(b"\r\n\r\n")).decode()
             self.before(head.partition("\r\n")[0])

@@ -43,7 +43,6 @@ def test_a_generated_workflow_runs_the_matrix(repo, cluster, act, install):
     repo.write({"tests/conftest.py": HOLD})
     repo.spawn(install("wheel"), "generate").wait()
     repo.commit()
-    act.env["MUSTER_INSTALL_DIR"] = None
 
     run = act.start("muster-ddp.yml")
     for rank in (0, 1):

@@ -64,6 +64,20 @@ def test_the_form_narrows_the_run_and_its_text_stays_text(repo):
     assert not (run.artifacts / "branch").exists()
 
 
+def test_another_workflow_calls_a_suite_and_passes_it_a_secret(repo):
+    job = JOB | {"secrets": {"TOKEN": "KEY"}, "run": 'echo "$TOKEN has ${#TOKEN} characters"'}
+    generate(repo, config(on={"workflow_call": {}}, matrix={"n": ["1", "2"]}, defaults=job))
+    call = {"uses": f"./.github/workflows/{WORKFLOW}", "with": {"n": "2"}, "secrets": {"KEY": "${{ secrets.OURS }}"}}
+    repo.write({".github/workflows/caller.yml": {"name": "caller", "on": "push", "jobs": {"call": call}}}).commit()
+
+    run = Act(repo, secrets={"OURS": "open sesame"}).run("caller.yml", "push")
+
+    assert {job: run.outcomes()[job] for job in PASSED} == PASSED
+    assert run.job("gate").name.endswith("muster s (partial)")
+    assert list(run.results()) == ["s_n2"]
+    assert [log.read_text() for log in run.cell_folder("s_n2").glob("logs/rank*")] == ["*** has 11 characters\n"]
+
+
 def test_a_pull_request_runs_only_the_cells_that_it_touches(repo):
     jobs = {f"jobs/{name}.yml": JOB for name in "ab"}
     repo.write(jobs)

@@ -22,6 +22,18 @@ def start(katib):
     return Argo(katib.repo, workflow(katib.repo, "e2e"), secrets={"muster": SECRETS}, env=env)
 
 
+def test_the_katib_pipeline_passes(katib):
+    run = start(katib)
+    katib.see_experiments_through(run, lambda: sum(name == "lane" for name, _ in run.pods))
+
+    assert run.succeeded(), str(run)
+    once = {name: [0] for name in ("checkout", "plan", "cluster", "prepare", "cleanup", "report")}
+    assert run.exit_codes() == once | {"image": [0, 0], "lane": [0, 0, 0]}
+    assert "on 20 points" in run.log("lane") and "building" not in run.log("prepare") + run.log("lane")
+    assert "teardown 1" in run.log("cleanup") and "teardown" not in run.log("lane")
+    katib.assert_cluster_came_and_went()
+
+
 def test_the_exit_handler_deletes_the_cluster_after_a_failed_build(katib):
     katib.repo.write({"trainer/Dockerfile": f"FROM {BASE}\nCOPY missing.py /app/\n"})
     run = start(katib)

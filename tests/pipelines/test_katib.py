@@ -1,6 +1,6 @@
 """examples/katib's generated workflow, run by act."""
 
-from tests.pipelines.registry import BASE, SECRETS
+from tests.pipelines.registry import BASE, PASSWORD, SECRETS
 from tests.support.act import Act
 
 WORKFLOW = "muster-e2e.yml"
@@ -11,6 +11,22 @@ ENDED = {"cleanup": ["success"], "gate": ["failure"]}
 def start(katib):
     katib.generate()
     return Act(katib.repo, secrets=SECRETS).start(WORKFLOW)
+
+
+def test_a_pass(katib):
+    run = start(katib)
+    katib.see_experiments_through(run, lambda: len(run.jobs("test")))
+    run.wait()
+
+    passed = {"prepare": ["success"], "test": ["success"] * 3, "cleanup": ["success"], "gate": ["success"]}
+    assert run.outcomes() == STARTED | passed
+    assert [each["verdict"] for each in run.results().values()] == ["passed"] * 3
+    # The data set that `prepare` made on another runner.
+    assert "on 20 points" in (run.cell_folder("e2e_system_two-nodes") / "logs/rank-1.log").read_text()
+    assert run.log.count("applied deployment/tuner") == 1 and run.log.count("STEP 1/3") == 2
+    assert '"GET /random HTTP/1.1" 200' in run.job("cleanup").log
+    assert PASSWORD not in run.log
+    katib.assert_cluster_came_and_went()
 
 
 def test_a_failed_build(katib):

@@ -31,6 +31,8 @@ def gate(repo, jobs, cells, code):
         ({"test": "cancelled"}, "s_a", 1, "failed", "result is cancelled"),
         ({"test": "skipped"}, "s_a", 1, "failed", "result is skipped"),
         ({"plan": "failure", "test": "skipped", "cleanup": "skipped"}, "", 1, "failed", "nothing was tested"),
+        ({"images": "failure", "test": "skipped"}, "s_b", 1, "failed", "images job"),
+        ({"cluster": "failure", "test": "skipped"}, "s_b", 3, "infrastructure", "cluster job"),
         ({"cleanup": "failure"}, "s_a", 3, "infrastructure", "nodes may still be running"),
     ],
 )

@@ -10,7 +10,7 @@ from muster.action.inputs import Inputs
 from muster.cli.reporting import folders
 from muster.results.finding import StoredCell, find_results
 from muster.results.model import exit_code
-from muster.results.report import report_artifacts
+from muster.results.report import report_artifacts, without_result
 
 _ADVICE = {
     "plan": "so nothing was tested",
@@ -30,6 +30,9 @@ def report(inputs: Inputs) -> int:
         # The cells say why.
         del jobs["test"]
     faults = _unmet(jobs, any_cells=bool(cells))
+    if found.missing and jobs.get("test") == "skipped" and "failure" in (jobs.get("images"), jobs.get("prepare")):
+        # That the cells have no result is the build's or the script's doing, not the infrastructure's.
+        faults[without_result(found.missing)] = 1
     return report_artifacts(root, out, sources, planned, partial=inputs.flag("partial"), faults=faults)
 
 
@@ -48,5 +51,5 @@ def _unmet(jobs: Mapping[str, str], *, any_cells: bool) -> dict[str, int]:
         had_no_work = result == "skipped" and job != "plan" and (job == "images" or not any_cells)
         if result != "success" and not had_no_work:
             message = f"The {job} job's result is {result or 'unknown'}, {_ADVICE.get(job, 'not success')}."
-            faults[message] = 3 if job == "cleanup" else 1
+            faults[message] = 3 if job in ("cluster", "cleanup") else 1
     return faults

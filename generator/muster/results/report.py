@@ -51,7 +51,7 @@ def _publish(
     root: Path, out: Path, findings: Findings, totals: Totals, planned: Sequence[str] | None, faults: Mapping[str, int]
 ) -> int:
     results = findings.results
-    gaps = {**faults, **dict.fromkeys(_gaps(findings, planned), _NO_EVIDENCE)}
+    gaps = {**faults, **{gap: faults.get(gap, _NO_EVIDENCE) for gap in _gaps(findings, planned)}}
     code = worst_exit_code([exit_code(results), 1 if totals.shortfalls else 0, *gaps.values()])
 
     page = summary.render(results, findings.missing, totals, [*gaps, *totals.shortfalls], passed=code == 0)
@@ -74,9 +74,13 @@ def _publish(
     return code
 
 
+def without_result(cells: Sequence[str]) -> str:
+    return f"Planned, but without a result: {', '.join(cells)}. The job that failed says why."
+
+
 def _gaps(findings: Findings, planned: Sequence[str] | None) -> Iterator[str]:
     if findings.missing:
-        yield f"Planned, but without a result: {', '.join(findings.missing)}. The job that ran it says why."
+        yield without_result(findings.missing)
     if planned is None:
         # With a plan, a result that cannot be read shows as a missing cell, or does not matter.
         yield from findings.unreadable

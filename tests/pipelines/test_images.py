@@ -26,6 +26,7 @@ def test_buildah_pushes_each_variant_and_reuses_layers_from_the_registry(repo, r
     script = "echo torch=$TORCH $(/busybox cat /run/secrets/token)"
     dockerfile = f"""
         FROM {BASE}
+        RUN ["/busybox", "touch", "/common"]
         ARG TORCH
         RUN --mount=type=secret,id=token ["/busybox", "sh", "-c", "{script}"]
     """
@@ -45,7 +46,8 @@ def test_buildah_pushes_each_variant_and_reuses_layers_from_the_registry(repo, r
     with open(repo.root / "docker/Dockerfile", "a") as file:
         file.write("ENV CHANGED=1\n")
     second = repo.muster("images", "build", "--image", "app.2-8", env={"BUILDAH_STORE": tmp_path / "store"})
-    assert "torch=2.8" not in second.stdout and "app.2-9" not in second.output
+    # Which variant's later layers the cache holds is a race, since buildah gives their ARG step one key.
+    assert re.search(r'"/common"\]\n.*Cache pulled from remote', second.stdout) and "app.2-9" not in second.output
     assert registry.digest("variants/app", f"{commit}-2-8-dirty") in second.stdout
     assert registry.digest("variants/app", f"{commit}-2-8") in first.stdout
 

@@ -2,7 +2,8 @@
 
     python -m benchmarks.cluster [launch] [logs] [shipping] [pods]
 
-The targets are for wall time. CPU time includes the lab's own, and suffers less from other load.
+The targets are for wall time. CPU time includes the lab's own, and suffers less from other load. In its breakdown,
+`bash` stands for the pods that have ended, and `python` for muster and kubectl.
 """
 
 import fcntl
@@ -16,7 +17,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.on_lab import Cost, clocks, start_lab
+from benchmarks.on_lab import Cost, clocks, cpu_by_program, start_lab
 from tests.kube.jobs import write_job
 from tests.support.cluster import Cluster
 from tests.support.repo import Repo
@@ -144,14 +145,21 @@ def pods(repo, cluster):
 def shipping(repo, cluster):
     """muster's time is what the checkout adds to a run, so it includes packing."""
     write_job(repo, cluster, nodes=8, run="true", pod=PACKED)
-    empty = cost(lambda: repo.muster("run"))
+    empty = median(cost(lambda: repo.muster("run")) for _ in range(3))
     (data := repo.root / "data").mkdir()
     for number in range(1000):
         (data / f"{number}.bin").write_bytes(random.randbytes(100_000))
-    full = cost(lambda: repo.muster("run"))
+    full = median(cost(lambda: repo.muster("run")) for _ in range(3))
     cluster.kubectl.apply(plain_job(cluster, 8, "sleep 600 & wait"))
     names = running(cluster, 8)
-    theirs = cost(lambda: [cluster.kubectl("cp", str(data), f"{name}:/tmp/data") for name in names])
+
+    def with_kubectl():
+        took = cost(lambda: [cluster.kubectl("cp", str(data), f"{name}:/tmp/data") for name in names])
+        for name in names:
+            cluster.kubectl("exec", name, "--", "rm", "-r", "/tmp/data")
+        return took
+
+    theirs = median(with_kubectl() for _ in range(3))
     return f"100 MB to 8 pods: {(full - empty).against(theirs, 'kubectl cp')}; target: under 1x"
 
 
@@ -166,7 +174,12 @@ def main():
     for name in chosen:
         cluster, repo = Cluster(lab.kubeconfig, lab), Repo(folder / name)
         repo.env |= cluster.env
-        print(BENCHMARKS[name](repo, cluster), flush=True)
+        before = cpu_by_program()
+        print(BENCHMARKS[name](repo, cluster))
+        busiest = ", ".join(
+            f"{program} {seconds:.0f}" for program, seconds in (cpu_by_program() - before).most_common(6)
+        )
+        print(f"  CPU seconds of both sides: {busiest}", flush=True)
         cluster.kubectl("delete", "jobs", "--all", "--cascade=foreground")
     shutil.rmtree(folder, ignore_errors=True)
 

@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -39,9 +40,14 @@ class Cost(NamedTuple):
 
 
 def clocks():
+    return Cost(time.monotonic(), cpu_by_program().total())
+
+
+def cpu_by_program():
     """The sandbox's /proc shows only its own processes, and each counts the children that it has buried."""
-    ticks = 0
+    seconds = Counter()
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
-            ticks += sum(map(int, path.read_text().rpartition(")")[2].split()[11:15]))
-    return Cost(time.monotonic(), ticks / os.sysconf("SC_CLK_TCK"))
+            name, _, fields = path.read_text().partition("(")[2].rpartition(")")
+            seconds[name] += sum(map(int, fields.split()[11:15])) / os.sysconf("SC_CLK_TCK")
+    return seconds

@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Union
 
 from .spec import Layout
+from .threads import pause
 
 EVENTS = "events.jsonl"
 HEARTBEAT_SECONDS = 2.0
 _CHUNK_BYTES = 256 << 10
-_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.25
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def follow(layout: Layout, offsets: Mapping[str, int], heartbeat: float = HEARTB
         if time.monotonic() - last_frame >= heartbeat:
             last_frame = time.monotonic()
             yield Heartbeat()
-        time.sleep(min(max(_POLL_SECONDS, (time.monotonic() - last_chunk) / 20), _IDLE_POLL_SECONDS))
+        pause(last_chunk, _POLL_SECONDS)
 
 
 def _sizes(out: Path, under: str) -> dict[str, int]:

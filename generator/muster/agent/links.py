@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .threads import background
+from .threads import background, pause
 
 Message = dict[str, Any]
 # The kernel notices a peer that has gone silent, however busy the two machines are.
@@ -89,14 +89,14 @@ def serve(listener: socket.socket, token: str, on_link: Callable[[Message, Link]
 
 
 def dial(address: str, port: int, seconds: float) -> Link:
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while True:
         try:
             connection = socket.create_connection((address, port), timeout=3)
         except OSError:
-            if time.monotonic() >= deadline:
+            if time.monotonic() - began >= seconds:
                 raise
-            time.sleep(0.03)
+            pause(began, 0.03)
         else:
             connection.settimeout(None)
             return Link(connection)

@@ -59,7 +59,7 @@ class Node:
     def _turn(self) -> None:
         try:
             with contextlib.suppress(queue.Empty):
-                self._work.get(timeout=0.1)()
+                self._work.get(timeout=0.1 if self._conductor else 0.3)()
             if self._conductor and self._finished is None:
                 self._conductor.tick()
             self._tell_of_output()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
+_LONGEST_PAUSE = 0.5
 
 
 def background(work: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -23,9 +24,14 @@ def for_each(items: Iterable[_Item], work: Callable[[_Item], object]) -> None:
 
 
 def wait_until(condition: Callable[[], object], seconds: float, interval: float = 0.01) -> bool:
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not condition():
-        if time.monotonic() >= deadline:
+        if time.monotonic() - began >= seconds:
             return False
-        time.sleep(interval)
+        pause(began, interval)
     return True
+
+
+def pause(since: float, shortest: float) -> None:
+    """Grows with the wait, so that many nodes that wait for each other do not take each other's processors."""
+    time.sleep(max(shortest, min((time.monotonic() - since) / 20, _LONGEST_PAUSE)))

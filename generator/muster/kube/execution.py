@@ -20,8 +20,9 @@ from muster.kube.stop import Stop
 
 STDIN, STDOUT, STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CAN_CLOSE_STDIN = "v5.channel.k8s.io"
-_FRAME_BYTES = 256 << 10
-_LONG_FRAME_BYTES = 1 << 16
+# Just under the 32 KiB in which the cluster passes a stream on. Both 8 KB and 256 KB are slower.
+_FRAME_BYTES = 32_000
+_LONG_FRAME_BYTES = 126
 _KEPT_ERROR_BYTES = 4096
 
 
@@ -82,7 +83,7 @@ class Execution:
         with _cut_is_passing():
             if len(data) >= _LONG_FRAME_BYTES and (raw := self._connection.sock):
                 # A binary frame with a mask of zeros. Masking in Python would take most of an upload's time.
-                raw.sendall(struct.pack("!BBQ4xB", 0x82, 0xFF, 1 + len(data), channel) + data)
+                raw.sendall(struct.pack("!BBH4xB", 0x82, 0xFE, 1 + len(data), channel) + data)
             else:
                 self._connection.send_binary(bytes([channel]) + data)
 

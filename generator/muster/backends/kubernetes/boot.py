@@ -36,8 +36,9 @@ if not os.access(os.path.expanduser("~"), os.W_OK):
     os.makedirs(os.environ["HOME"], exist_ok=True)
 if os.getuid() not in [user.pw_uid for user in pwd.getpwall()]:
     os.environ.setdefault("USER", "muster")
+began = time.monotonic()
 while not os.path.exists("{LAYOUT.spec}"):
-    time.sleep(0.02)
+    time.sleep(min(0.02 + (time.monotonic() - began) / 20, 0.5))
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
 

@@ -36,6 +36,7 @@ def receive(root: str) -> None:
     staging = tempfile.mkdtemp(prefix=".incoming-", dir=root)
     try:
         with tarfile.open(fileobj=Checked(), mode="r|*", bufsize=1 << 16) as archive:  # type: ignore[call-overload]
+            archive.copybufsize = 1 << 20
             archive.extraction_filter = lambda member, path: member
             archive.chown = lambda *arguments, **options: None
             archive.extractall(staging)

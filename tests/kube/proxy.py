@@ -29,6 +29,7 @@ class Proxy:
         self.token = "first"
         # (request line, status or None if it was passed on)
         self.requests = []
+        self.uploaded = []
         self.before_request = lambda line: None
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -104,6 +105,7 @@ class Proxy:
                     source.setblocking(True)
                 if not data:
                     return
+                self.uploaded += [len(data)] if source is client else []
                 other[source].sendall(data)
 
     @staticmethod

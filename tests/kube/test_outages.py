@@ -1,6 +1,8 @@
 """The way to the API server fails, or muster itself is stopped, while the job is fine."""
 
+import hashlib
 import json
+import random
 import re
 import signal
 import sys
@@ -176,3 +178,34 @@ def test_pool_delete_needs_no_state_and_removes_pods_on_a_dead_node(repo, cluste
     repo.muster("pool", "delete", env={"TMPDIR": elsewhere})
 
     cluster.assert_empty()
+
+
+STOP_SHARING = """
+import os, pathlib
+for path in pathlib.Path("/proc").glob("[0-9]*/cmdline"):
+    if b"def " + b"share(" in path.read_bytes():
+        os.kill(int(path.parent.name), 9), print("stopped")
+"""
+
+
+def test_a_large_checkout_is_uploaded_once_and_again_only_if_its_pod_stops_sharing(repo, cluster, proxy):
+    data = random.Random(0).randbytes(20_000_000)
+    (repo.root / "data").write_bytes(data)
+    late = '[ "$JOB_COMPLETION_INDEX" != 2 ] || until [ -e /tmp/go ]; do sleep 0.1; done'
+    pod = {"initContainers": [{"name": "late", "image": cluster.image, "command": ["sh", "-c", late]}]}
+    write_job(repo, cluster, nodes=3, setup="echo fed", run="sha256sum data", pod=pod)
+    run = repo.start("run")
+
+    run.wait_for_line("fed$", count=2)
+    assert sum(proxy.uploaded) // len(data) == 1
+    fed = [each["metadata"]["name"] for each in running_pods(cluster).values()]
+    assert "".join(cluster.kubectl("exec", name, "--", "python", "-c", STOP_SHARING) for name in fed) == "stopped\n"
+    (last,) = {each["metadata"]["name"] for each in cluster.kubectl.get("pods")} - set(fed)
+    wait_for(
+        lambda: cluster.kubectl("exec", last, "-c", "late", "--", "sh", "-c", "echo >/tmp/go; echo .", check=False)
+    )
+    run.wait(0)
+
+    assert run.stdout.count(hashlib.sha256(data).hexdigest()) == 3
+    assert sum(proxy.uploaded) // len(data) == 2
+    cluster.wait_until_empty()

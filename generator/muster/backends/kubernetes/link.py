@@ -13,6 +13,7 @@ from muster.agent.reasons import Reason
 from muster.agent.spec import Spec
 from muster.backends.kubernetes import boot
 from muster.backends.kubernetes.crew import Crew
+from muster.backends.kubernetes.relay import Relay
 from muster.backends.protocol import Damaged, Payload
 from muster.errors import MusterError, TryAgain
 from muster.kube.client import ApiError, Client
@@ -32,7 +33,16 @@ class Link:
     """
 
     def __init__(
-        self, crew: Crew, client: Client, pod: str, container: str, spec: Spec, payload: Payload, *, follow: bool = True
+        self,
+        crew: Crew,
+        client: Client,
+        pod: str,
+        container: str,
+        spec: Spec,
+        payload: Payload,
+        *,
+        follow: bool = True,
+        relay: Relay | None = None,
     ) -> None:
         self.node = spec.seat.node
         self.collected = False
@@ -42,6 +52,7 @@ class Link:
         self.failure = ""
         self._crew, self._client, self._pod, self._container = crew, client, pod, container
         self._spec, self._payload, self._follows = spec, payload, follow
+        self._relay = relay
         self._stop = Stop()
         self._failures = 0
         crew.spawn(self._run)
@@ -77,10 +88,9 @@ class Link:
         command = boot.receive_command()
         with execute(self._client, self._pod, self._container, command, stop=self._stop, silence=silence) as execution:
             output = execution.output()
-            word = _line(output)
+            word = self._line(output)
             if word == b"hungry":
-                self._feed(execution)
-                word = _line(output)
+                word = self._feed(execution, output)
             if word == b"fed" and not self._follows:
                 return
             if word == b"fed":
@@ -92,10 +102,29 @@ class Link:
                 raise Damaged(execution.errors.rpartition("\n")[2])
             raise TryAgain(f"the command in the pod ended with {execution.exit_code}. {execution.errors}")
 
-    def _feed(self, execution: Execution) -> None:
-        order = {"size": self._payload.size, "sha256": self._payload.sha256, "spec": self._spec.to_json().decode()}
+    def _feed(self, execution: Execution, output: Iterator[bytes]) -> bytes:
+        """Returns the receiver's next word. Only the first try goes through the relay, so any fault of it costs one."""
+        relay, self._relay = self._relay, None
+        if relay is None:
+            self._upload(execution)
+            return self._line(output)
+        with relay.turn:
+            if relay.source is None:
+                self._upload(execution, share=True)
+                word, _, port = self._line(output).partition(b" ")
+                relay.source = (self._spec.seat.address, int(port)) if port.isdigit() else None
+                return word
+        self._order(execution, peer=relay.source)
+        return self._line(output)
+
+    def _order(self, execution: Execution, **more: object) -> None:
+        payload, spec = self._payload, self._spec
+        order = {"size": payload.size, "sha256": payload.sha256, "spec": spec.to_json().decode(), "token": spec.token}
+        execution.write(json.dumps(order | more).encode() + b"\n")
+
+    def _upload(self, execution: Execution, **more: object) -> None:
         with _uploads, self._payload.path.open("rb") as file:
-            execution.write(json.dumps(order).encode() + b"\n")
+            self._order(execution, **more)
             try:
                 while block := file.read(1 << 20):
                     execution.write(block)
@@ -118,12 +147,11 @@ class Link:
                     self.collected = True
                     return
 
-
-def _line(output: Iterator[bytes]) -> bytes:
-    """The receiver writes nothing after a line until it has been answered."""
-    line = b""
-    for data in output:
-        line += data
-        if line.endswith(b"\n"):
-            break
-    return line.strip()
+    def _line(self, output: Iterator[bytes]) -> bytes:
+        """The receiver writes nothing after a line until it has been answered."""
+        line = b""
+        for data in output:
+            line, self.last_heard = line + data, time.monotonic()
+            if line.endswith(b"\n"):
+                break
+        return line.strip(b".\n")

@@ -18,6 +18,7 @@ from muster.backends.kubernetes.link import Link
 from muster.backends.kubernetes.liveness import Liveness
 from muster.backends.kubernetes.node_setup import NodeSetup
 from muster.backends.kubernetes.prepull import pull_next_image
+from muster.backends.kubernetes.relay import relay_for
 from muster.backends.kubernetes.render import CONTAINER
 from muster.backends.kubernetes.roster import NODE_LABEL, Member, Roster, node_of
 from muster.backends.protocol import Launch, Payload
@@ -46,6 +47,7 @@ class Observer:
         # All by the pod's name.
         self._pods: dict[str, Object] = {}
         self._deleted: set[str] = set()
+        self._relay = relay_for(payload, launch.spec.max_nodes)
         self._links: dict[str, Link] = {}
         self._lost: dict[str, Fault] = {}
         # Since when the pods' watch has been current, or else interrupted.
@@ -130,7 +132,7 @@ class Observer:
         if self._nodes.elastic:
             self._client.patch(PODS, name, {"metadata": {"labels": {NODE_LABEL: str(member.node)}}})
         spec = replace(self._launch.spec, seat=Seat(member.node, member.address, hub.address, HUB_PORT))
-        self._links[name] = Link(self._crew, self._client, name, CONTAINER, spec, self._payload)
+        self._links[name] = Link(self._crew, self._client, name, CONTAINER, spec, self._payload, relay=self._relay)
 
     def _loss(self, name: str) -> Fault | None:
         if not (pod := self._pods.get(name)):

@@ -1,35 +1,53 @@
 """Runs in a container as `python -c`, before the agent is there: Python 3.9 and the standard library only.
 
-It says "hungry" and reads a JSON line (size, sha256, spec) and the payload, unless it has had them. Then it says "fed",
-and becomes the command in its arguments.
+It says "hungry" and reads a JSON line (size, sha256, spec, token) and the payload, unless it has had them. Then it says
+"fed", and becomes the command in its arguments. If the line names a `peer`, the payload comes from there, with a dot
+now and then as a sign of life. If it says `share`, "fed" is followed by the port on which peers can have it.
 """
 
 import os
 import sys
+from io import BufferedRandom
+
+_SHARING_SECONDS = 600
 
 
 def say(word: bytes) -> None:
     os.write(1, word + b"\n")
 
 
-def receive(root: str) -> None:
+def receive(root: str) -> bytes:
+    """Returns the word for the runner."""
     import fcntl
     import hashlib
     import json
     import shutil
+    import socket
     import tarfile
     import tempfile
+    import time
 
     say(b"hungry")
     order = json.loads(sys.stdin.buffer.readline())
-    checksum, left = hashlib.sha256(), order["size"]
+    checksum, left, token = hashlib.sha256(), order["size"], order["token"].encode() + b"\n"
+    source, last_sign = sys.stdin.buffer, time.monotonic()
+    if "peer" in order:
+        peer = socket.create_connection(tuple(order["peer"]), timeout=5)
+        peer.sendall(token)
+        source = peer.makefile("rb")
+    copy = tempfile.TemporaryFile(dir=root) if "share" in order else None  # noqa: SIM115
 
     class Checked:
         def read(self, size: int) -> bytes:
-            nonlocal left
-            block = sys.stdin.buffer.read(min(size, left))
+            nonlocal left, last_sign
+            block = source.read(min(size, left))
             left -= len(block)
             checksum.update(block)
+            if copy:
+                copy.write(block)
+            if "peer" in order and time.monotonic() - last_sign > 1:
+                last_sign = time.monotonic()
+                os.write(1, b".")
             return block
 
     # A receiver whose stream was cut may still be alive, so each one unpacks on its own.
@@ -55,10 +73,38 @@ def receive(root: str) -> None:
                 open(f"{root}/.fed", "w").close()
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+    return b"fed %d" % share(copy, token) if copy else b"fed"
+
+
+def share(payload: BufferedRandom, token: bytes) -> int:
+    """Forks a server for whoever knows the job's token, and returns its port."""
+    import contextlib
+    import hmac
+    import socket
+    import threading
+
+    def send(peer: socket.socket) -> None:
+        with peer, contextlib.suppress(OSError):
+            peer.settimeout(60)
+            if hmac.compare_digest(peer.makefile("rb").readline(len(token)), token):
+                peer.sendfile(payload)
+
+    payload.flush()
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    listener = socket.create_server(("", 0), family=family, backlog=1024, dualstack_ipv6=both)
+    if os.fork():
+        return int(listener.getsockname()[1])
+    try:
+        os.setsid()
+        os.closerange(0, 3)
+        listener.settimeout(_SHARING_SECONDS)
+        while True:
+            threading.Thread(target=send, args=(listener.accept()[0],)).start()
+    finally:
+        os._exit(0)
 
 
 if __name__ == "__main__":
-    if not os.path.exists(f"{sys.argv[1]}/.fed"):
-        receive(sys.argv[1])
-    say(b"fed")
+    say(b"fed" if os.path.exists(f"{sys.argv[1]}/.fed") else receive(sys.argv[1]))
     os.execv(sys.executable, [sys.executable, *sys.argv[2:]])

@@ -27,6 +27,7 @@ def act(repo, cluster):
     config["suites"]["ddp"]["on"] = config["suites"]["ddp"].pop(True)
     config["clusters"]["ci"]["namespace"] = cluster.namespace
     config["node-types"]["cpu"]["selector"] = cluster.selector
+    job["env"]["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # this environment's plugins take each rank a second to load
     repo.write({"muster.yml": config, "tests/jobs/train.yml": job | {"image": cluster.torch_image}})
     secrets = {"CI_KUBECONFIG": cluster.kubeconfig.read_text(), "CODECOV_TOKEN": "for-codecov"}
     return Act(repo, secrets=secrets, env={"KUBECONFIG": None})

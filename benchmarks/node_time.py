@@ -13,14 +13,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.on_lab import start_lab
 from muster import context
 from muster.config.load import load_config
 from muster.plan.lanes import plan_lanes
 from muster.plan.model import Selection
 from tests.clouds.standins import Eks
-from tests.support import sandbox
 from tests.support.cluster import Cluster
-from tests.support.lab import Lab
 from tests.support.repo import Repo
 
 CELLS, AT_ONCE, TARGET = 12, 2, 0.35
@@ -56,11 +55,7 @@ def node_seconds(folder, lab, scale, *, reuse):
 
 def main():
     scale = float(sys.argv[1]) if sys.argv[1:] else 12
-    sandbox.enter()
-    if not sandbox.inside():
-        sys.exit("the lab needs root on Linux")
-    folder = Path(tempfile.mkdtemp(prefix="muster-benchmark-"))
-    lab = Lab(folder / "lab").start()
+    lab, folder = start_lab("benchmark")
     reused, fresh = (node_seconds(folder, lab, scale, reuse=reuse) for reuse in (True, False))
     shutil.rmtree(folder, ignore_errors=True)
     times = f"{reused:.0f} node-seconds against {fresh:.0f} for a pool per cell, at 1/{scale:g} scale"

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
+from muster.config.expect_keys import EXPECT
 from muster.config.keys import (
     STRING,
     VARIABLE,
@@ -62,36 +61,6 @@ _CHECKS = {
     "devices": "Each node's driver shows the node type's GPUs.",
     "world": "One PyTorch, MPI or JAX group had all the ranks.",
 }
-
-_TEXT_CHECKS = {
-    "equals": {**STRING, "description": "It is this text, but for line breaks at the end."},
-    "contains": text("It holds this text."),
-    "matches": text("It holds a match of this regular expression."),
-    "lacks": text("It holds no match of this regular expression."),
-}
-_FOLDER_CHECKS = {
-    "directory": {"type": "boolean", "description": "It is a directory, or with `false` a file."},
-    "files": listing("It is a directory that holds exactly these files, at any depth.", STRING),
-}
-_WHERE = {"enum": ["any", "every"], "description": "Where it has to hold. Default: any, but every with `lacks`."}
-
-
-def _expectations(description: str, keys: Mapping[str, Schema]) -> Schema:
-    """Returns the schema of one expectation with these keys, or of a list of such."""
-    one = {"type": "object", "properties": {**keys, "nodes": _WHERE}, "additionalProperties": False}
-    return {**one, "type": ["object", "array"], "items": one, "description": description}
-
-
-_EXPECT = record(
-    "What a job that passed must also have printed or written.",
-    {
-        "logs": _expectations("A check on the ranks' logs, or a list of checks.", _TEXT_CHECKS),
-        "files": mapping(
-            "Checks by the path of an output file. `{}` asks only that it is there.",
-            _expectations("A check, or a list of checks.", {**_TEXT_CHECKS, **_FOLDER_CHECKS}),
-        ),
-    },
-)
 
 JOB_KEYS: dict[str, Schema] = {
     "image": text("The container image. It needs `sh` and Python 3.9 or later. Unused on `local`."),
@@ -157,7 +126,7 @@ JOB_KEYS: dict[str, Schema] = {
         record("Settings.", _COVERAGE),
     ),
     "outputs": listing("Files or globs to bring back from each node's checkout."),
-    "expect": _EXPECT,
+    "expect": EXPECT,
     **POD_KEYS,
     "pod": {"type": "object", "description": "Merged over the pod template on Kubernetes."},
     "timeout": duration("How long the job may run.", default="30m"),

@@ -111,11 +111,16 @@ class JUnitRead(Event):
 
 @dataclass(frozen=True)
 class ExpectationsRead(Event):
-    """The job's logs and files have been compared with `expect`. Each entry of the lists is a sentence."""
+    """The job's logs and files have been compared with `expect`. `unmet` and `undecided` are sentences.
+
+    `metrics` hold a Metric's fields, by name. `only_baselines` says that new baselines would settle every sentence.
+    """
 
     compared: int
     unmet: list[str] = field(default_factory=list)
     undecided: list[str] = field(default_factory=list)
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
+    only_baselines: bool = False
 
 
 # From backends.

@@ -30,6 +30,7 @@ from muster.run.signals import cancellable
         job.job_group,
         results.coverage_command,
         results.report_command,
+        results.record_command,
         upkeep.doctor_command,
         upkeep.sweep_command,
     ],

@@ -1,4 +1,4 @@
-"""The commands that only read stored results: `coverage` and `report`."""
+"""The commands that work on stored results: `coverage`, `report` and `record`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,15 @@ from pathlib import Path
 import click
 
 from muster.cli import options
+
+_from = click.option(
+    "--from",
+    "folders",
+    multiple=True,
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where to look for results, at any depth, such as downloaded artifacts.  [default: the results folder]",
+)
 
 
 @click.command("coverage")
@@ -60,14 +69,7 @@ def _cell_ids(context: click.Context, parameter: click.Parameter, value: str | N
 
 
 @click.command("report")
-@click.option(
-    "--from",
-    "folders",
-    multiple=True,
-    metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Where to look for results, at any depth, such as downloaded artifacts.  [default: the results folder]",
-)
+@_from
 @click.option(
     "--planned",
     metavar="IDS",
@@ -96,3 +98,27 @@ def report_command(folders: tuple[Path, ...], planned: list[str] | None, out: Pa
             console.warning("these results are of another commit or working tree than the one that is here now")
         code = report_artifacts(root, out, findings, planned=planned is not None, partial=partial)
     sys.exit(code)
+
+
+@click.command("record")
+@_from
+@click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=options.pairs,
+    help="A suite's input, as the run had it. Needed only where it chooses the baselines file.",
+)
+def record_command(folders: tuple[Path, ...], inputs: list[tuple[str, str]]) -> None:
+    """Write the baselines of `expect.metrics` from a run's results.
+
+    Takes each cell that passed, or that only its baselines kept from passing. Other cells keep their entries.
+    Exits with 1 if a cell of the results could not be recorded.
+    """
+    from muster.config.load import load_config
+    from muster.model.result import DEFAULT_FOLDER
+    from muster.run.recording import record_results
+
+    config = load_config(Path.cwd())
+    sys.exit(record_results(config, folders or [config.root / DEFAULT_FOLDER], dict(inputs)))

@@ -25,6 +25,21 @@ def _expectations(description: str, keys: Mapping[str, Schema]) -> Schema:
     return {**one, "type": ["object", "array"], "items": one, "description": description}
 
 
+_METRIC = {
+    "log": text("A regular expression whose one group is the number. The last match in each rank's log counts."),
+    "file": text("A JSON file that the job writes, in the checkout or in `$MUSTER_OUTPUT`."),
+    "key": text("Where the number is in `file`, as in `train.loss` or `history.-1.loss`. Default: the whole file."),
+    "min": {"type": "number", "description": "The number is at least this."},
+    "max": {"type": "number", "description": "The number is at most this."},
+    "baseline": text("A committed JSON file with each cell's usual number. `muster record` writes it."),
+    "within": {
+        **STRING,
+        "pattern": r"^[-+]?[0-9]{1,9}(\.[0-9]{1,18})?%$",
+        "patternErrorMessage": "give a percentage: -5% limits a fall, +5% a rise, and 5% both",
+        "description": "How far from the baseline the number may be: `-5%` limits a fall, `+5%` a rise, `5%` both.",
+    },
+}
+
 EXPECT = record(
     "What a job that passed must also have printed or written.",
     {
@@ -32,6 +47,10 @@ EXPECT = record(
         "files": mapping(
             "Checks by the path of an output file. `{}` asks only that it is there.",
             _expectations("A check, or a list of checks.", {**_TEXT_CHECKS, **_FOLDER_CHECKS}),
+        ),
+        "metrics": mapping(
+            "Numbers from the logs or from JSON files, by name, each held to bounds or to a baseline.",
+            record("Where the number is, and what it has to hold to.", _METRIC),
         ),
     },
 )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeGuard, TypeVar
 
 from muster.agent.reasons import Outcome, Reason
 from muster.core.errors import BadInput, Place, Problem
@@ -32,6 +33,53 @@ class Check:
 
     state: State
     detail: str
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One number of `expect.metrics`, with what it was held to.
+
+    Where ranks differ, they range from `lowest` to `highest`, and `value` is the one that did worst.
+    """
+
+    state: State = "unproven"
+    detail: str = ""
+    value: float | None = None
+    lowest: float | None = None
+    highest: float | None = None
+    min: float | None = None
+    max: float | None = None
+    baseline: float | None = None
+    within: str = ""
+    baseline_file: str = ""
+
+    def __post_init__(self) -> None:
+        numbers = (self.value, self.lowest, self.highest, self.min, self.max, self.baseline)
+        if not all(each is None or is_finite(each) for each in numbers):
+            raise ValueError("a metric has something other than a finite number")
+        if not all(isinstance(each, str) for each in (self.state, self.detail, self.within, self.baseline_file)):
+            raise ValueError("a metric has something other than text")
+
+    def change(self) -> str:
+        """Returns the change from the baseline, as in "-2.5%". From a baseline of 0, it is the difference."""
+        if self.value is None or self.baseline is None:
+            return ""
+        if self.value == self.baseline:
+            return "0%"
+        if not self.baseline:
+            return f"{self.value:+.4g}"
+        percent = (self.value - self.baseline) / abs(self.baseline) * 100
+        return f"{percent:+.0f}%" if 100 <= abs(percent) < 1e9 else f"{percent:+.3g}%"
+
+
+def is_finite(value: object) -> TypeGuard[float]:
+    """Says whether a value from JSON is a finite number. `true` is none."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
+
+
+def in_full(number: float | None) -> str:
+    """Returns a number with all its digits, and nothing for None."""
+    return "" if number is None else repr(number).removesuffix(".0")
 
 
 @dataclass(frozen=True)
@@ -84,6 +132,11 @@ class CellResult:
     began: float = 0.0
     # By name. One that does not apply is absent.
     checks: dict[str, Check] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    # It passed, or nothing but its baselines kept it from passing.
+    recordable: bool = False
+    # `--local` took it off its own node type.
+    moved: bool = False
     culprit_rank: int | None = None
     # The culprit's last lines or traceback; after a timeout, the ranks' stacks.
     excerpt: str = ""
@@ -122,6 +175,7 @@ class CellResult:
             stored["ranks"] = [known_fields(RankResult, each) for each in stored.get("ranks", [])]
             stored["tests"] = [known_fields(TestResult, each) for each in stored.get("tests", [])]
             stored["checks"] = {name: known_fields(Check, each) for name, each in stored.get("checks", {}).items()}
+            stored["metrics"] = {name: known_fields(Metric, each) for name, each in stored.get("metrics", {}).items()}
             return known_fields(cls, stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadInput(Problem(f"not a result that this muster can read: {error}", Place(str(path)))) from error

@@ -16,6 +16,7 @@ from muster.model.config import ClusterConfig, Config, steps_of
 from muster.model.job import Job
 from muster.model.plan import Cell
 from muster.model.source import items, locate, section
+from muster.verdict.metrics.rules import baseline_files
 
 # Where pytest finds tests when it is given no path.
 _ANY_TEST = ("**/test_*.py", "**/*_test.py", "**/conftest.py")
@@ -42,7 +43,7 @@ def affected_cells(config: Config, cells: Sequence[Cell], changed: Sequence[str]
         built_from = (path for build in cell.images for path in (build.dockerfile, build.context))
         named = (*named_in_commands(config.root, cell.job), *_named_in_prepare(cell.cluster))
         job_file = [cell.job.file] if cell.job.file else []
-        code = (*own, *built_from, *job_file, *named)
+        code = (*own, *built_from, *job_file, *named, *baseline_files(cell.job.settings.expect).values())
         return changed_under(cell.paths) or any(changed_under((each,)) for each in code if not each.startswith("!"))
 
     return [cell for cell in cells if concerns(cell)]

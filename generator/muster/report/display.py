@@ -12,7 +12,7 @@ from muster.core.console import github
 from muster.core.console.text import clipped, duration, one_line, printable, styled
 from muster.core.errors import Place
 from muster.model.result import CellResult, TestResult
-from muster.report import wording
+from muster.report import metrics, wording
 
 _MAX_TESTS_IN_FULL = 10
 _MAX_TEXT = 12_000
@@ -38,7 +38,7 @@ def show_cell(result: CellResult, *, annotate: bool = True) -> None:
         _show_evidence(result)
         if checks:
             console.info(f"  Checks {checks}")
-    for remark in wording.remarks(result):
+    for remark in (*metrics.lines(result), *wording.remarks(result)):
         console.info(f"  {remark}")
     if result.verdict is not Outcome.PASSED and result.rehearse:
         console.info(f"  {wording.repeat_advice(result)}: {result.rehearse}")
@@ -82,6 +82,14 @@ def show_table(results: Sequence[CellResult], missing: Sequence[str], coverage: 
     if rows:
         header = [styled(name, "bold") for name in ("cell", "verdict", "tests", "coverage", "time", "cost", "why")]
         console.show("\n" + console.table(rows, header))
+
+
+def show_metrics(results: Sequence[CellResult]) -> None:
+    """Shows a table with a row for each metric of each cell."""
+    if rows := [
+        [*row[:-1], styled(row[-1], "green" if row[-1] == "proven" else "red")] for row in metrics.rows(results)
+    ]:
+        console.show("\n" + console.table(rows, [styled(name, "bold") for name in metrics.COLUMNS]))
 
 
 def _why(result: CellResult) -> str:

@@ -83,6 +83,7 @@ def publish(root: Path, out: Path, findings: FoundResults, totals: Totals, fault
         console.error(gap)
     if on_github():
         display.annotate_tests(results, root)
+    display.show_metrics(results)
     display.show_table(results, findings.missing, totals.cells)
     console.show(f"\n{wording.headline(results, findings.missing)}{_footer(out, totals)}")
     return code

@@ -9,7 +9,7 @@ from muster.agent.reasons import Outcome
 from muster.core.console.github import MAX_SUMMARY_BYTES
 from muster.core.console.text import counted, duration
 from muster.model.result import CellResult
-from muster.report import markdown, wording
+from muster.report import markdown, metrics, wording
 from muster.report.coverage.totals import Totals
 
 FILE_NAME = "summary.md"
@@ -20,6 +20,7 @@ _MAX_BYTES = MAX_SUMMARY_BYTES * 9 // 10
 _DETAIL = ((20, 8000), (10, 3000), (3, 1200), (1, 500))
 _MAX_COLUMNS = 8
 _MAX_NOTES = 20
+_MAX_METRICS = 500
 _ICONS = {"passed": "✅", "flaky": "⚠️", "failed": "❌", "timed-out": "⏱️", "infrastructure": "🔌", "cancelled": "🚫"}
 _PHASE_SQUARES = {"pool": "⬜", "start": "🟨", "setup": "🟧", "run": "🟦", "collect": "🟪"}
 _TIMELINE_SQUARES = 10
@@ -36,7 +37,7 @@ def render(
     for suite in suites:
         if grid := _grid([result for result in results if result.suite == suite]):
             top += [f"**{markdown.text(suite)}**", grid] if len(suites) > 1 else [grid]
-    bottom = [*_coverage(coverage), *_timeline(results, coverage)]
+    bottom = [*_metrics(results), *_coverage(coverage), *_timeline(results, coverage)]
     for tests, characters in _DETAIL:
         unfolded: set[str] = set()
         middle = [part for result in results for part in _cell_section(result, tests, characters, unfolded)]
@@ -129,6 +130,24 @@ def _cell_section(result: CellResult, max_tests: int, characters: int, unfolded:
         yield remarks
     if result.rehearse:
         yield f"{wording.repeat_advice(result)}:\n\n" + markdown.block(result.rehearse, 2000, "sh")
+
+
+def _metrics(results: Sequence[CellResult]) -> Iterator[str]:
+    """Yields the table of metrics, with those that did not hold at the top."""
+    rows = sorted(metrics.rows(results), key=lambda row: row[-1] == "proven")
+    body = [
+        [
+            markdown.code(cell),
+            *map(markdown.text, facts),
+            f"{_ICONS['passed' if state == 'proven' else 'failed']}&nbsp;{markdown.text(state)}",
+        ]
+        for cell, *facts, state in rows[:_MAX_METRICS]
+    ]
+    if body:
+        yield "### Metrics"
+        yield markdown.table(metrics.COLUMNS, body, right=metrics.FIGURES)
+    if len(rows) > _MAX_METRICS:
+        yield f"The cells' result.json files have {counted(len(rows) - _MAX_METRICS, 'more metric')}."
 
 
 def _coverage(coverage: Totals) -> Iterator[str]:

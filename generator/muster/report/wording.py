@@ -84,6 +84,12 @@ def remarks(result: CellResult) -> list[str]:
         lines.append("Its nodes were kept: `muster job shell RANK` enters one, `muster pool delete --force` ends them.")
     if result.earlier_tries:
         lines.append(f"This was try {len(result.earlier_tries) + 1}, after {', '.join(result.earlier_tries)}.")
+    if result.recordable and any(each.state == "failed" for each in result.metrics.values()):
+        lines.append(
+            "This was a rehearsal, and its baselines are those of its own node type."
+            if result.moved
+            else "If the change is as meant, `muster record` makes this run's numbers the baselines."
+        )
     # In a red cell, gaps mostly follow from its failure, and so do failed ranks and tests.
     passed = result.verdict is Outcome.PASSED
     for name, check in result.checks.items():

@@ -22,10 +22,12 @@ from muster.plan.checking import check_jobs
 from muster.plan.worst_case import check_budget
 from muster.report import folder
 from muster.run import around_lanes
+from muster.run.baselines import look_up, warn_of_missing_baselines
 from muster.run.lane import LaneRun, measures_coverage, musters_own_paths, payload_key, runs_on_runner
 from muster.run.launches import check_secrets
 from muster.run.payload import pack, snapshot_of
 from muster.run.state import LaneIsBusy, LaneState, check_lane_folder, lane_folder, supervisor_of
+from muster.verdict.metrics.limits import Baseline
 
 
 def check_offline(config: Config, lanes: list[Lane], context: RunContext, states: Path, out: Path) -> None:
@@ -44,6 +46,7 @@ def check_offline(config: Config, lanes: list[Lane], context: RunContext, states
         check_lane_folder(state)
         if supervisor_of(state) is not None:
             raise LaneIsBusy
+    warn_of_missing_baselines(config.root, cells)
 
 
 def check_results_folder(out: Path, cells: Sequence[Cell]) -> None:
@@ -87,12 +90,14 @@ class Payloads(contextlib.ExitStack):
         super().__init__()
         self._root, self._states, self._out = root, states, out
         self._packed: dict[str, tuple[Payload, dict[str, IO[bytes]]]] = {}
+        self._baselines: dict[str, dict[str, dict[str, Baseline]]] = {}
 
     def pack(self, lanes: Sequence[Lane]) -> None:
         """Packs each checkout that these lanes need, and that is not packed yet. Raises BadInput."""
         excluded = musters_own_paths(self._out, self._states)
         results = self._out if measures_coverage(cell for lane in lanes for cell in lane.cells) else None
         for lane in lanes:
+            self._baselines[lane.id] = look_up(self._root, lane.cells)
             extra = around_lanes.prepared_files(lane)
             for cell in lane.cells:
                 if (key := payload_key(cell)) not in self._packed:
@@ -103,7 +108,8 @@ class Payloads(contextlib.ExitStack):
                         self._packed[key] = (made, {path.name: self.enter_context(path.open("rb")) for path in paths})
 
     def give_to(self, run: LaneRun) -> LaneRun:
-        """Copies the lane's payloads into its state."""
+        """Copies the lane's payloads and baselines into its state."""
+        run.state.baselines = self._baselines[run.lane.id]
         for key in {payload_key(cell) for cell in run.remaining()}:
             payload, files = self._packed[key]
             for name, content in files.items():

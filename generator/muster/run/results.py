@@ -26,6 +26,7 @@ from muster.report import folder
 from muster.report.discovery import FoundResults, StoredCell
 from muster.report.folder import Claim, clear_cell_folder, hold_cells
 from muster.report.junit import write_cell
+from muster.run.baselines import is_moved
 from muster.run.lane import LaneRun
 from muster.run.mirror import Mirror, files_under, result_path
 from muster.run.state import LaneProgress
@@ -55,6 +56,9 @@ def record(run: LaneRun, cell: Cell, verdict: Verdict, evidence: Evidence) -> Ce
         excerpt=hide(cause.excerpt),
         ranks=verdict.ranks,
         checks={name: replace(check, detail=hide(check.detail)) for name, check in verdict.checks.items()},
+        metrics={name: replace(metric, detail=hide(metric.detail)) for name, metric in verdict.metrics.items()},
+        recordable=cause.reason is Reason.OK or verdict.only_baselines,
+        moved=is_moved(cell),
         tests=[_masked(test) for test in verdict.tests],
         notes=[hide(note) for note in verdict.notes],
         earlier_tries=progress.earlier_tries,

@@ -64,6 +64,8 @@ class LaneState:
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     # {the key of what a cell needs: [path, size, sha256] of its payload}
     payloads: dict[str, tuple[str, int, str]] = field(default_factory=dict)
+    # {cell: {metric: its baseline, or why it has none}}, as they were before the lane's first job.
+    baselines: dict[str, dict[str, float | str]] | None = None
 
     def save(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)

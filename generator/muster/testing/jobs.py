@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from muster.agent.threads import wait_until
@@ -31,6 +31,8 @@ class Result:
     culprit_rank: int | None
     exit_codes: dict[int, int | None]
     folder: Path
+    # The values of `expect.metrics`, by name. One that could not be read is None.
+    metrics: dict[str, float | None] = field(default_factory=dict)
 
     def log(self, rank: int = 0) -> str:
         """Returns what the rank printed. Raises LookupError if it never started."""
@@ -77,7 +79,9 @@ class StartedJob:
         folder = self._run.results_of(self._cell)
         stored = CellResult.read(folder / FILE_NAME)
         codes = {each.rank: each.exit_code for each in stored.ranks}
-        return Result(str(stored.verdict), str(stored.reason), stored.message, stored.culprit_rank, codes, folder)
+        metrics = {name: each.value for name, each in stored.metrics.items()}
+        verdict, reason = str(stored.verdict), str(stored.reason)
+        return Result(verdict, reason, stored.message, stored.culprit_rank, codes, folder, metrics)
 
     def cancel(self) -> Result:
         """Stops the job, and returns its result. A job that has ended already keeps its verdict."""

@@ -38,6 +38,7 @@ from muster.run.lane import LaneRun, runs_on_runner
 from muster.run.pool import LanePool
 from muster.run.state import LaneState
 from muster.testing.jobs import StartedJob
+from muster.verdict.metrics.rules import baseline_files
 
 SUITE = "pytest"
 
@@ -169,6 +170,11 @@ class Pool:
         path = os.path.relpath(config.root / file, config.root) if file else None
         defaults = given if file else {"nodes": self.size, **given}
         cell = self._planner.cell(self._base_cell.node_type.name, path, defaults)
+        if names := ", ".join(baseline_files(cell.job.settings.expect)):
+            raise BadInput(
+                f"expect.metrics: {names}: a baseline belongs to a cell of a suite, and a test's job is none; "
+                "use `min` and `max`, or compare `result.metrics` in the test"
+            )
         cell = replace(cell, id=f"job-{next(self._job_numbers)}")
         if runs_on_runner(cell):
             self._uses_this_machine = True

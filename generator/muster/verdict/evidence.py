@@ -83,6 +83,11 @@ class Evidence:
         excused = {key for key, each in last.items() if each.exit_code and each.tolerated}
         return {each.node for each in self.all(events.ContainerStarted) if (each.node, each.name) not in excused}
 
+    def nodes_with_outputs(self) -> set[int]:
+        """Returns the deciding nodes, but of another system's job only the containers that do its work."""
+        workers = {each.node for each in self.all(events.ContainerStarted) if each.role == "worker"}
+        return self.deciding_nodes() & workers or self.deciding_nodes()
+
     def awaited(self) -> set[int]:
         """Returns the nodes whose files are still to come."""
         if self.job.elastic:

@@ -8,12 +8,15 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from muster.agent.events import ContainerStarted, ExpectationsRead, FilesGathered, LogCut, RankStarted
 from muster.verdict.evidence import Evidence
+from muster.verdict.metrics import readings
+from muster.verdict.metrics.limits import Baseline, hold
+from muster.verdict.metrics.rules import rule_mistakes, rules_of
 
 Expectation = Mapping[str, Any]
 Route = tuple[str | int, ...]
@@ -23,6 +26,7 @@ _NOTHING = Path(os.devnull)
 _ESCAPES = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 _RETURNS = re.compile(rb"\r+\n?")
 
+_NOT_LOOKED_UP = "it was not named when the job started"
 _TEXT_CHECKS = ("equals", "contains", "matches", "lacks")
 
 
@@ -38,7 +42,7 @@ def _listed(expect: Mapping[str, Any]) -> Iterator[tuple[Route, str | None, Expe
 
 
 def asks_anything(expect: Mapping[str, Any]) -> bool:
-    return any(_listed(expect))
+    return any(_listed(expect)) or bool(expect.get("metrics"))
 
 
 def mistakes(expect: Mapping[str, Any]) -> list[tuple[Route, str]]:
@@ -59,12 +63,15 @@ def mistakes(expect: Mapping[str, Any]) -> list[tuple[Route, str]]:
                 _compiled(check[key])
             except re.error as error:
                 found.append(((*route, key), f"not a regular expression ({error}); escape it, or use `contains`"))
+    for name, rule in rules_of(expect).items():
+        found += [(("metrics", name, *keys), message) for keys, message in rule_mistakes(rule)]
     return found
 
 
 def wanted_outputs(expect: Mapping[str, Any]) -> tuple[str, ...]:
     """Returns the paths that have to be fetched. `.` is all that is fetched anyway, not the whole checkout."""
-    paths = (PurePosixPath(path).as_posix() for path in expect.get("files", {}))
+    named = [*expect.get("files", {}), *(rule.file for rule in rules_of(expect).values())]
+    paths = dict.fromkeys(PurePosixPath(path).as_posix() for path in named)
     return tuple(re.sub(r"[\[?]", r"[\g<0>]", path) for path in paths if path != ".")
 
 
@@ -76,8 +83,31 @@ class _Subject:
     doubt: str = ""
 
 
-def compare(expect: Mapping[str, Any], evidence: Evidence, nodes: Mapping[int, Path]) -> ExpectationsRead:
+def compare(
+    expect: Mapping[str, Any],
+    evidence: Evidence,
+    nodes: Mapping[int, Path],
+    baselines: Mapping[str, Baseline] | None = None,
+) -> ExpectationsRead:
     """Reads the logs and files as the nodes wrote them, before secrets are masked. `nodes` are their folders."""
+    texts = _compare_texts(expect, evidence, nodes)
+    held = {
+        name: hold(name, rule, readings.read(rule, evidence, nodes), (baselines or {}).get(name, _NOT_LOOKED_UP))
+        for name, rule in rules_of(expect).items()
+    }
+    unsound = [metric for metric, is_sound in held.values() if not is_sound]
+    off_baseline = [metric for metric, is_sound in held.values() if is_sound and metric.state != "proven"]
+    unmet = texts.unmet + [each.detail for each in unsound if each.state == "failed"]
+    undecided = texts.undecided + [each.detail for each in unsound if each.state == "unproven"]
+    only_baselines = bool(off_baseline) and not (unmet or undecided)
+    for each in off_baseline:
+        # The first sentence is the cell's message, and has to name what keeps the cell from being recorded.
+        (unmet if each.state == "failed" and (unmet or only_baselines) else undecided).append(each.detail)
+    metrics = {name: asdict(metric) for name, (metric, _) in held.items()}
+    return ExpectationsRead(texts.compared + len(held), unmet, undecided, metrics, only_baselines)
+
+
+def _compare_texts(expect: Mapping[str, Any], evidence: Evidence, nodes: Mapping[int, Path]) -> ExpectationsRead:
     unmet, undecided, checks = [], [], list(_listed(expect))
     for _, path, check in checks:
         subjects = _logs(evidence, nodes) if path is None else _outputs(evidence, nodes, path, check)
@@ -120,10 +150,8 @@ def _logs(evidence: Evidence, nodes: Mapping[int, Path]) -> dict[str, list[_Subj
 
 def _outputs(evidence: Evidence, nodes: Mapping[int, Path], path: str, check: Expectation) -> dict[str, list[_Subject]]:
     name = PurePosixPath(path)
-    # Of another system's job, only the containers that do its work have outputs.
-    workers = {each.node for each in evidence.all(ContainerStarted) if each.role == "worker"}
     found = {}
-    for node in sorted(evidence.deciding_nodes() & workers or evidence.deciding_nodes()):
+    for node in sorted(evidence.nodes_with_outputs()):
         gathered = [each for each in evidence.all(FilesGathered) if each.node == node]
         left_out = [file for each in gathered for file in each.left_out if PurePosixPath(file).is_relative_to(name)]
         old = {file for each in gathered for file in each.untouched if PurePosixPath(file).is_relative_to(name)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from muster.agent.events import Fault
 from muster.agent.reasons import Reason
-from muster.model.result import Check, RankResult, State, TestResult
+from muster.model.result import Check, Metric, RankResult, State, TestResult
 
 
 @dataclass(frozen=True)
@@ -63,3 +63,6 @@ class Verdict:
     # By the matrix's name for it, each version that the ranks ran on.
     versions: dict[str, str] = field(default_factory=dict)
     other_copies: list[str] = field(default_factory=list)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    # The try is red, and would be green with other baselines.
+    only_baselines: bool = False

@@ -7,7 +7,7 @@ from dataclasses import replace
 from muster.agent import events
 from muster.agent.events import RankEnded
 from muster.agent.reasons import Outcome, Reason
-from muster.model.result import ADJUSTABLE, Check, TestResult
+from muster.model.result import ADJUSTABLE, Check, Metric, TestResult
 from muster.verdict import blame
 from muster.verdict.conditions import Conditions
 from muster.verdict.containers import ContainerJudge
@@ -52,6 +52,10 @@ def judge(evidence: Evidence) -> Verdict:
     objections = [each.cause for name, each in findings.items() if _is_red(evidence, name, each)]
     # That a rank had to be stopped is a consequence, so any other objection says more.
     objections.sort(key=lambda each: ranks.state == "failed" and each is ranks.cause)
+    read = next(iter(evidence.all(events.ExpectationsRead)), events.ExpectationsRead(0))
+    # Numbers are compared in vain where anything else is wrong, so that comes first.
+    of_baselines = findings["expect"].cause if read.only_baselines else None
+    objections.sort(key=lambda each: each is of_baselines)
     cause = fault or next(iter(objections), ranks.cause)
     return Verdict(
         cause,
@@ -61,6 +65,8 @@ def judge(evidence: Evidence) -> Verdict:
         {name: Check(each.state, each.cause.message) for name, each in findings.items()},
         conditions.versions(),
         conditions.other_copies(),
+        metrics={name: Metric(**fields) for name, fields in read.metrics.items()},
+        only_baselines=cause is of_baselines,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from muster.core import console
 from muster.core.retry import with_retries
 from muster.run import around_lanes
+from muster.run.baselines import look_up
 from muster.run.lane import LaneRun, runs_on_runner
 from muster.run.launches import check_secrets, proof_required, with_variables
 from muster.run.mirror import Mirror
@@ -21,6 +22,9 @@ def launch_job(run: LaneRun) -> None:
     if progress.submitted or not run.remaining():
         return
     cell = run.remaining()[0]
+    if run.state.baselines is None:
+        # Before any job, since a script on the runner could rewrite them.
+        run.state.baselines = look_up(run.state.root, run.remaining())
     payload = run.payload_for(cell)
     if runs_on_runner(cell):
         await_pool(run)

@@ -70,7 +70,7 @@ def _run_to_result(run: LaneRun, cell: Cell) -> tuple[CellResult, str, bool]:
             verdict = _conclude(run, cell, mirror, evidence)
             reason = verdict.cause.reason
             unfit = reason is Reason.NODE_LOST or _lost_or_stuck(evidence)
-            if not _deserves_retry(cell, reason, progress.earlier_tries):
+            if _lacks_a_baseline(verdict) or not _deserves_retry(cell, reason, progress.earlier_tries):
                 verdict = _keep_if_asked(run, cell, verdict)
                 return record(run, cell, verdict, evidence), job, unfit
             console.warning(f"{cell.id}: {verdict.cause.message} ({reason}); trying again")
@@ -121,7 +121,8 @@ def _conclude(run: LaneRun, cell: Cell, mirror: Mirror, evidence: Evidence) -> V
     for event in list(read_gathered(evidence, mirror.nodes())):
         evidence.add(event)
     if settings.expect:
-        evidence.add(compare(settings.expect, evidence, mirror.nodes()))
+        baselines = (run.state.baselines or {}).get(cell.id)
+        evidence.add(compare(settings.expect, evidence, mirror.nodes(), baselines))
     verdict = judge(evidence)
     folder.mkdir(parents=True, exist_ok=True)
     notes = save_files(mirror, evidence, folder)
@@ -139,6 +140,11 @@ def _conclude(run: LaneRun, cell: Cell, mirror: Mirror, evidence: Evidence) -> V
 def _lost_or_stuck(evidence: Evidence) -> bool:
     lost = any(fault.reason is Reason.NODE_LOST for fault in evidence.all(events.Fault))
     return lost or any(end.stuck for end in evidence.all(events.NodeEnded))
+
+
+def _lacks_a_baseline(verdict: Verdict) -> bool:
+    """Says whether the job is fit to be recorded, and no other try could pass until it has been."""
+    return verdict.only_baselines and any(each.state == "unproven" for each in verdict.metrics.values())
 
 
 def _deserves_retry(cell: Cell, reason: Reason, earlier: list[str]) -> bool:

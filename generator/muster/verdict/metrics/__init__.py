@@ -1,0 +1,1 @@
+"""Reads the numbers that `expect.metrics` names, and holds them to their bounds and baselines."""

@@ -13,9 +13,11 @@ def test_lightning_runs_under_torchrun_and_with_its_own_workers(repo):
     step = repo.read("line_fit.py").splitlines().index("        self.samples_seen += len(x)") + 1
     for cell in ("torchrun", "own-workers"):
         assert step in lines_run(repo.root / "muster-results" / cell / "coverage.xml")["line_fit.py"]
+        assert repo.results()[cell]["checks"]["world"]["state"] == "proven"
 
 
 def test_jax_runs_in_two_processes(repo):
     done = repo.copy_example("jax").muster("run")
     assert [test["outcome"] for test in repo.result()["tests"]] == ["passed", "passed"]
+    assert repo.result()["checks"]["world"]["state"] == "proven"
     assert "Coverage: 100%" in done.stderr

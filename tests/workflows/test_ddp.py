@@ -140,5 +140,5 @@ def test_a_laptop_rehearses_it(repo):
     """With all the pytest plugins that this environment has."""
     repo.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = None
     repo.copy_example("ddp").muster("run", "--local", "--only", "optimizer=Adam", "--only", "dtype=float32")
-    assert repo.result()["verdict"] == "passed"
+    assert (repo.result()["verdict"], repo.result()["checks"]["world"]["state"]) == ("passed", "proven")
     assert covers_rank_one(repo, repo.read("muster-results/coverage.xml"))

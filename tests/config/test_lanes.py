@@ -143,6 +143,20 @@ def test_only_what_changed(project, changed, run):
     assert [cell.id.removeprefix("s_") for cell in cells] == run.split()
 
 
+@pytest.mark.parametrize(
+    ("job", "changed"),
+    [
+        ("run: python check.py", "tests/check.py"),
+        ("pytest: unit/test_a.py", "tests/unit/conftest.py"),
+        ("run: x, serve: ci/start.sh", "ci/start.sh"),
+    ],
+)
+def test_the_commands_paths_start_at_the_working_directory_and_the_services_at_the_root(project, job, changed):
+    project.suite(f"paths: [lib]\ndefaults: {{working-directory: tests, {job}}}")
+    assert affected_cells(project.config(), project.cells(), [changed])
+    assert not affected_cells(project.config(), project.cells(), ["tests/ci/start.sh"])
+
+
 def test_a_suite_without_paths_always_runs_in_full(project):
     project.suite("matrix: {job: j/*.yml}", JOBS)
     assert affected_cells(project.config(), project.cells(), ["README.md"]) == project.cells()

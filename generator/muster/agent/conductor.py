@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import shlex
 import socket
@@ -12,6 +13,7 @@ from .events import Event, Fault, Gathered, Launched, PeerLost
 from .links import Message, reserve_port
 from .reasons import Reason
 from .rounds import ElasticRound, FixedRound, Participants, PytestRound, Round, Session
+from .serving import Serving
 from .spec import Spec
 
 Tell = Callable[[Message], None]
@@ -28,8 +30,10 @@ class Conductor:
         self._created = self._last_output = self._clock()
         self._gathered: float | None = None
         self._round: Round | None = None
+        self._serving: Serving | None = None
         self._launch_order: Message = {}
         self._ports: list[socket.socket] = []
+        self._service_port: socket.socket | None = None
         self._groups = (f"launch-{number}" for number in itertools.count(1))
         self._session = Session(0)
         self._abandoned = False
@@ -73,6 +77,8 @@ class Conductor:
             self._abandon(Reason.SETUP, f"node {node} could not be set up")
         elif kind == "launcher-failed":
             self._abandon(Reason.LAUNCHER, f"torchrun gave up on node {node}")
+        elif self._serving and kind.startswith("service-"):
+            self._serving.hear(node, message)
         elif self._round and (self._spec.elastic or message.get("group", self._round.group) == self._round.group):
             self._round.hear(node, message)
 
@@ -82,24 +88,36 @@ class Conductor:
             return
         if self._round:
             self._round.tick()
+        if self._serving:
+            self._serving.tick()
         if self._round and not self._round.over:
             self._check_deadlines()
         elif self._abandoned:
             self._end(finished=False)
         elif self._round:
             self._continue_after(self._round)
-        elif 0 in self._participants.nodes and len(self._participants.nodes) >= self._spec.min_nodes:
-            self._start_round()
-        else:
+        elif 0 not in self._participants.nodes or len(self._participants.nodes) < self._spec.min_nodes:
             self._check_deadlines()
+        elif self._spec.serve and not self._serving:
+            self._start_services()
+        elif self._serving and not self._serving.ready:
+            self._check_deadlines()
+        else:
+            self._start_round()
 
     def _continue_after(self, ended: Round) -> None:
-        if not (isinstance(ended, PytestRound) and ended.needs_relaunch()):
+        if isinstance(ended, PytestRound) and ended.needs_relaunch():
+            self._start_round()
+        elif self._session.index + 1 < len(self._spec.role().pytest or [None]):
             self._session = Session(self._session.index + 1)
-        if self._session.index < len(self._spec.role().pytest or [None]):
             self._start_round()
         else:
             self._end(finished=True)
+
+    def _start_services(self) -> None:
+        self._service_port = reserve_port(self._spec.position.address)
+        order = {"hosts": self._hosts(), "spare_port": self._service_port.getsockname()[1]}
+        self._serving = Serving(self._participants, order, functools.partial(self._fail, Reason.SERVICE))
 
     def _start_round(self) -> None:
         spec, group, sessions = self._spec, next(self._groups), self._spec.role().pytest
@@ -124,6 +142,7 @@ class Conductor:
             "store_port": self._ports[2].getsockname()[1],
             "session": self._session.index,
             "done": list(self._session.done),
+            **(self._serving.order if self._serving else {}),
         }
         self._participants.tell_all(self._launch_order)
 
@@ -137,14 +156,14 @@ class Conductor:
                 came = f"only {len(self._joined)} of {spec.min_nodes} nodes reached node 0"
                 self._fail(Reason.START_TIMEOUT, f"{came} within `start-timeout` ({spec.start_timeout:g}s)")
         elif now - self._gathered >= spec.timeout:
-            what = "the job" if self._round else "the nodes' set-up"
+            what = "the job" if self._round else "the wait for `ready`" if self._serving else "the nodes' set-up"
             self._fail(Reason.TIMEOUT, f"{what} did not end within `timeout` ({spec.timeout:g}s)")
         elif self._round and spec.silence_timeout and now - self._last_output >= spec.silence_timeout:
             self._fail(Reason.SILENCE, f"no rank printed anything for `silence-timeout` ({spec.silence_timeout:g}s)")
 
-    def _fail(self, reason: Reason, message: str) -> None:
+    def _fail(self, reason: Reason, message: str, node: int | None = None) -> None:
         if not self._abandoned:
-            self._emit(Fault(reason, message))
+            self._emit(Fault(reason, message, node))
             self._abandon(reason, message)
 
     def _abandon(self, reason: Reason, message: str) -> None:
@@ -153,6 +172,8 @@ class Conductor:
             self._round.stop(reason, message)
 
     def _end(self, finished: bool) -> None:
+        if self._serving and not self._serving.freeze(with_stacks=not finished):
+            return
         self._end_order = {"type": "end", "finished": finished}
         for tell in self._joined.values():
             tell(self._end_order)

@@ -85,6 +85,8 @@ class Submitted(Event):
     rehearsed: bool = False
     # The job's `checks` key.
     strictness: dict[str, str] = field(default_factory=dict)
+    # Every node runs a service.
+    serves: bool = False
 
 
 @dataclass(frozen=True)
@@ -337,6 +339,20 @@ class RankObserved(Event):
     rank: int
     group: str
     pythons: list[PythonRun]
+
+
+@dataclass(frozen=True)
+class ServiceEnded(Event):
+    """A node's service is gone. It `outlasted` the command if it still ran when muster came to stop it.
+
+    `last_probe` is the output of the last `ready` that failed.
+    """
+
+    node: int
+    outlasted: bool
+    tail: str = ""
+    last_probe: str = ""
+    pythons: list[PythonRun] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import pkgutil
 import shlex
 import shutil
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from .process import marked, signal_each
+from .process import Process, exists, kill_marked, marked, signal_each
 from .spec import Layout, Spec
 from .stacks import readable_stack
 from .threads import wait_until
@@ -49,6 +49,17 @@ class Inspector:
     def processes(self) -> list[int]:
         return marked(RANK_MARK, str(self.folder))
 
+    def saw_python(self) -> bool:
+        return any(self.folder.glob("stack.*"))
+
+    def terminate_all(self, first: Process, gone: Callable[[], bool], seconds: float) -> None:
+        """Sends SIGTERM to `first` and all that it started, waits this long at most for `gone`, and kills them."""
+        signal_each(first.outside_group(self.processes()), signal.SIGTERM)
+        first.signal(signal.SIGTERM)
+        wait_until(gone, seconds, interval=0.03)
+        first.signal(signal.SIGKILL)
+        kill_marked(RANK_MARK, str(self.folder))
+
     def stacks(self) -> str:
         """Has each of the rank's Python processes dump its stacks, and returns them."""
         files = {int(path.suffix[1:]): path for path in self.folder.glob("stack.*")}
@@ -73,16 +84,17 @@ class Inspector:
         """Returns how long one and the same collective call has been seen to last, over repeated questions."""
         return max(self._ask(b"c", 1), default=0.0)
 
-    def unmeasured(self) -> str:
+    def unmeasured(self, still_running: bool = False) -> str:
         """Says why some or all of the rank's coverage is missing, or nothing if none is."""
         if not self._spec.coverage:
             return ""
         gaps = [path.read_text(errors="replace") for path in self.folder.glob("unmeasured")]
-        if killed := len(list(self.folder.glob("unsaved.*"))):
+        unsaved = [int(path.suffix[1:]) for path in self.folder.glob("unsaved.*")]
+        if killed := sum(not (still_running and exists(pid)) for pid in unsaved):
             whose = "a process was killed before it" if killed == 1 else f"{killed} processes were killed before they"
             gaps.append(f"{whose} could save the last lines")
         if not gaps and not any(path.is_file() for path in self._data.rglob("*")):
-            if any(self.folder.glob("stack.*")):
+            if self.saw_python():
                 return "it was killed before it could save its data"
             return "it ran no Python, or only one that ignores or replaces PYTHONPATH"
         return "; ".join(gaps)

@@ -28,6 +28,15 @@ def _with_our_variables(value: str, env: Mapping[str, str]) -> str:
     return re.sub(r"\$(MUSTER_\w+)|\$\{(MUSTER_\w+)\}", lambda found: env.get(found[1] or found[2], found[0]), value)
 
 
+def job_environment(context: NodeContext, order: Message) -> dict[str, str]:
+    """Returns the variables for a node's ranks and its service. `order` is node 0's order to start them."""
+    hosts, port = order["hosts"], str(order["spare_port"])
+    env = {**context.env, "MUSTER_HOSTS": ",".join(hosts), "MUSTER_FIRST_HOST": hosts[0], "MUSTER_PORT": port}
+    # Some are known only now, after `setup`, and a pytest job has no shell in which to pass them on.
+    own = [name for name in context.spec.env if name in env and not name.startswith("MUSTER_INPUT_")]
+    return env | {name: _with_our_variables(env[name], env) for name in own}
+
+
 class Launcher:
     """Starts and stops a node's ranks for the launchers `plain` and `none`. `order` is node 0's order to launch."""
 
@@ -36,11 +45,7 @@ class Launcher:
         self._lock = threading.Lock()
         self._closed = False
         self.ranks: list[Rank] = []
-        hosts, port = order["hosts"], str(order["spare_port"])
-        env = {**context.env, "MUSTER_HOSTS": ",".join(hosts), "MUSTER_FIRST_HOST": hosts[0], "MUSTER_PORT": port}
-        # Some are known only now, after `setup`, and a pytest job has no shell in which to pass them on.
-        own = [name for name in context.spec.env if name in env and not name.startswith("MUSTER_INPUT_")]
-        self._env = env | {name: _with_our_variables(env[name], env) for name in own}
+        self._env = job_environment(context, order)
 
     def start(self) -> None:
         spec, order = self._context.spec, self._order
@@ -125,7 +130,8 @@ class Torchrun(Launcher):
                 local_addr=spec.position.address,
             )
         else:
-            options.update(nnodes=spec.max_nodes, node_rank=spec.position.node, master_addr=host, master_port=port)
+            nodes = spec.nodes_with_ranks
+            options.update(nnodes=nodes, node_rank=spec.position.node, master_addr=host, master_port=port)
         return [f"--{name}={value}" for name, value in options.items()]
 
     def _serve_worker(self, hello: Message, worker: Link) -> None:

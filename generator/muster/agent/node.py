@@ -15,13 +15,14 @@ from collections.abc import Callable
 from .conductor import Conductor
 from .events import Fault, NodeEnded, NodeStarted, NodeStopped, PeerLost
 from .harvest import FileGatherer, record_gpus
-from .launchers import Launcher, launcher_for
+from .launchers import Launcher, job_environment, launcher_for
 from .links import Link, Message, dial, hub_ports, listen_on_any, serve
 from .preparation import NotReady, Preparation
 from .process import kill_marked
 from .rank import NodeContext
 from .reasons import Reason
 from .recorder import Recorder
+from .service import Service
 from .spec import NODE_MARK, Layout, Spec
 from .threads import background, wait_until
 
@@ -40,6 +41,7 @@ class NodeAgent:
         self._links: list[Link] = []
         self._linked = threading.Event()
         self._launcher: Launcher | None = None
+        self._service: Service | None = None
         self._reported_bytes, self._reported_at = 0, 0.0
         # None while the job runs; then whether node 0 said that all launches had been made.
         self._finished: bool | None = None
@@ -139,7 +141,7 @@ class NodeAgent:
     def _report_output(self) -> None:
         """Tells node 0 now and then that there is new output, so that `silence-timeout` does not pass."""
         written, now = self._recorder.written, time.monotonic()
-        if self._launcher and written != self._reported_bytes and now - self._reported_at >= 0.2:
+        if (self._launcher or self._service) and written != self._reported_bytes and now - self._reported_at >= 0.2:
             self._reported_bytes, self._reported_at = written, now
             self._tell({"type": "output"})
 
@@ -162,7 +164,13 @@ class NodeAgent:
             return
         if kind == "end":
             self._finished = order["finished"]
-        elif kind == "launch":
+        elif kind == "serve":
+            self._service = Service(self._context(), job_environment(self._context(), order))
+        elif kind == "await-readiness" and self._service:
+            background(self._service.await_readiness)
+        elif kind == "freeze-service" and self._service:
+            background(self._freeze_service, self._service, order["with_stacks"])
+        elif kind == "launch" and (self._spec.elastic or self._number < self._spec.nodes_with_ranks):
             self._launch(order)
         elif kind in ("freeze", "kill"):
             background(self._stop_ranks, kind, self._launcher)
@@ -177,8 +185,13 @@ class NodeAgent:
     def _launch(self, order: Message) -> None:
         if self._launcher:
             self._launcher.kill()
+        launcher = launcher_for(self._context(), order)
+        launcher.start()
+        self._launcher = launcher
+
+    def _context(self) -> NodeContext:
         prepared = self._preparation
-        context = NodeContext(
+        return NodeContext(
             self._layout,
             self._spec,
             self._recorder,
@@ -188,9 +201,10 @@ class NodeAgent:
             prepared.sources,
             prepared.driver_cuda,
         )
-        launcher = launcher_for(context, order)
-        launcher.start()
-        self._launcher = launcher
+
+    def _freeze_service(self, service: Service, with_stacks: bool) -> None:
+        service.freeze(with_stacks)
+        self._tell({"type": "service-frozen"})
 
     def _stop_ranks(self, phase: str, launcher: Launcher | None) -> None:
         if launcher and phase == "freeze":
@@ -208,6 +222,8 @@ class NodeAgent:
             link.hang_up()
         if self._launcher:
             self._launcher.kill()
+        if self._service:
+            self._service.stop()
         code = self._exit_code()
         if code and not (self._layout.out / "diagnostics" / "nvidia-smi.txt").exists():
             record_gpus(self._layout)

@@ -86,6 +86,9 @@ class Preparation:
             self._make_layer()
         if spec.setup:
             self._run_keeping_exports("`setup`", spec.setup)
+        if not (self.workdir / spec.working_directory).is_dir():
+            what = f"`working-directory` is {spec.working_directory}, and node {self._node} has no such folder"
+            raise NotReady(Fault(Reason.SETUP, f"{what}. Commit a file in it, or make it in `setup`", self._node))
         self._save_for_shell()
         if spec.gpus is not None:
             self._check_devices(spec.gpus)
@@ -103,6 +106,8 @@ class Preparation:
             NODE_MARK: str(layout.root),
             "MUSTER_NODE_RANK": str(self._node),
             "MUSTER_NODES": str(spec.max_nodes),
+            "MUSTER_PROCESSES": str(spec.processes),
+            "MUSTER_ADDRESS": spec.position.address,
             "MUSTER_CHECKOUT": str(layout.checkout),
             "MUSTER_OUTPUT": str(layout.output),
         }
@@ -191,7 +196,7 @@ class Preparation:
         This only saves time: the Pythons that the ranks really run decide the check.
         """
         role, python = self._spec.role(), self._default_python()
-        command = _CommandText(role, self.env, self.workdir)
+        command = _CommandText(role, self.env, self.workdir / self._spec.working_directory)
         switches = command.switches
         self._recorder.emit(NodeReady(self._node, python, switches, command.hides))
         # A script may yet get a package that is missing now, in a way that cannot be read from it.

@@ -27,6 +27,18 @@ def shell(script: str, env: Mapping[str, str]) -> list[str]:
     return [bash, "--noprofile", "--norc", "-eo", "pipefail", "-c", script] if bash else ["sh", "-e", "-c", script]
 
 
+def signal_of(exit_code: int) -> signal.Signals | None:
+    """Returns the signal that an exit code stands for, if any. A shell reports one as 128 plus its number."""
+    number = -exit_code if exit_code < 0 else exit_code - 128
+    return signal.Signals(number) if 0 < number < 16 else None
+
+
+def how_it_ended(exit_code: int) -> str:
+    if number := signal_of(exit_code):
+        return f"was killed by {number.name}"
+    return f"exited with code {exit_code}"
+
+
 class Process:
     """A child process in a session of its own. Its stdout and stderr both go to `on_output`."""
 
@@ -58,6 +70,9 @@ class Process:
 
     def wait(self) -> int:
         return self._child.wait()
+
+    def poll(self) -> int | None:
+        return self._child.poll()
 
     def drain(self, seconds: float) -> bool:
         """Waits for the end of the output. Returns False if something that the child started still holds it open."""
@@ -139,6 +154,14 @@ def _read(pid: str, name: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def signal_each(pids: Sequence[int], number: int) -> None:

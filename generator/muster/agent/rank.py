@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import signal
 import socket
@@ -13,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .events import Notice, RankCollected, RankEnded, RankObserved, RankStarted, TestReported, TestStarted
-from .inspection import RANK_MARK, Inspector
+from .inspection import Inspector
 from .links import Link, Message
 from .preparation import python_of
-from .process import Process, kill_marked, shell, signal_each
+from .process import Process, shell
 from .pytest_reports import PytestReport
 from .recorder import Recorder
 from .spec import Layout, Spec
@@ -32,16 +33,25 @@ _BEFORE_PACKAGES = re.compile(r'(?<![^\s"])/[^\s"]*/(?=(site|dist)-packages/)')
 
 @dataclass(frozen=True)
 class NodeContext:
-    """What all ranks of a node share. `tell` reaches node 0, from any thread."""
+    """What all ranks of a node share. `root` is where `setup` ran, and `tell` reaches node 0 from any thread."""
 
     layout: Layout
     spec: Spec
     recorder: Recorder
-    workdir: Path
+    root: Path
     env: Mapping[str, str]
     tell: Callable[[Message], None]
     sources: CheckoutIndex
     driver_cuda: int | None
+
+    @property
+    def workdir(self) -> Path:
+        """Returns the folder in which the ranks start."""
+        return self.root / self.spec.working_directory
+
+    def with_short_paths(self, text: str) -> str:
+        """Makes paths relative to the checkout or to site-packages, so that they are alike on all nodes."""
+        return _BEFORE_PACKAGES.sub("", text.replace(f"{self.layout.checkout}/", ""))
 
 
 @dataclass(frozen=True)
@@ -94,13 +104,13 @@ class Rank:
         with self._inspecting:
             if self.exit_code is None and not self.stopped:
                 self.stopped = True
-                self._stack = self._with_short_paths(self._inspector.stacks())
+                self._stack = self._context.with_short_paths(self._inspector.stacks())
                 self._inspector.save_coverage()
 
     def kill(self) -> None:
         self.freeze()
         if not self.ended.is_set():
-            self._terminate_all(lambda: self.ended.is_set())
+            self._inspector.terminate_all(self._process, self.ended.is_set, _SECONDS_TO_OBEY_SIGTERM)
             self.ended.wait(10)
 
     def pytest_reports(self) -> list[PytestReport]:
@@ -119,7 +129,8 @@ class Rank:
             return Process(role.argv or shell(role.script or "", env), env, self._context.workdir, on_output)
         ours, theirs = socket.socketpair()
         self.channel = Link(ours)
-        self.channel.send({"done": assignment.done, "starts_own_workers": self._context.spec.launcher == "none"})
+        alone, root = self._context.spec.launcher == "none", os.path.realpath(self._context.root)
+        self.channel.send({"done": assignment.done, "starts_own_workers": alone, "root": root})
         self.channel.listen(self._hear_pytest)
         env["MUSTER_PYTEST_CHANNEL"] = str(theirs.fileno())
         env.setdefault("PYTHONHASHSEED", "0")  # sets of parameters must come out in one order on all ranks
@@ -135,7 +146,7 @@ class Rank:
         if kind == "started":
             self._context.recorder.emit(TestStarted(self.number, self.group, **message))
         elif kind == "reported":
-            message["text"] = self._with_short_paths(message["text"])
+            message["text"] = self._context.with_short_paths(message["text"])
             self._context.recorder.emit(TestReported(self.number, self.group, **message))
             if message["outcome"] == "failed":
                 self._tell({"type": "test-failed", "test": message["test"]})
@@ -152,10 +163,10 @@ class Rank:
         with self._inspecting:
             self.exit_code = code
             if not self._process.drain(1) or self._inspector.processes():
-                if code == 0 and not self.stopped and not wait_until(lambda: not self._inspector.processes(), 0.3):
+                if code == 0 and not self.stopped and not wait_until(self._all_gone, 0.3):
                     self._context.recorder.emit(Notice(_LEFT_RUNNING.format(self.number)))
                 self._inspector.save_coverage()
-                self._terminate_all(lambda: not self._inspector.processes())
+                self._inspector.terminate_all(self._process, self._all_gone, _SECONDS_TO_OBEY_SIGTERM)
                 self._process.drain(5)
         if self.channel:
             self.channel.closed.wait(5)
@@ -170,7 +181,7 @@ class Rank:
                 self.number,
                 self.group,
                 code,
-                tail=self._with_short_paths(self._process.tail()),
+                tail=self._context.with_short_paths(self._process.tail()),
                 stopped=self.stopped,
                 stack=self._stack,
                 unmeasured=self._inspector.unmeasured(),
@@ -180,17 +191,8 @@ class Rank:
         self._tell({"type": "rank-ended", "passed": code == 0 and not self.stopped})
         self.ended.set()
 
-    def _terminate_all(self, gone: Callable[[], bool]) -> None:
-        """Sends SIGTERM to all of the rank's processes, waits briefly for `gone`, and then kills them."""
-        signal_each(self._process.outside_group(self._inspector.processes()), signal.SIGTERM)
-        self._process.signal(signal.SIGTERM)
-        wait_until(gone, _SECONDS_TO_OBEY_SIGTERM, interval=0.03)
-        self._process.signal(signal.SIGKILL)
-        kill_marked(RANK_MARK, str(self._inspector.folder))
-
-    def _with_short_paths(self, text: str) -> str:
-        """Makes paths relative to the checkout or to site-packages, so that they are alike on all nodes."""
-        return _BEFORE_PACKAGES.sub("", text.replace(f"{self._context.layout.checkout}/", ""))
+    def _all_gone(self) -> bool:
+        return not self._inspector.processes()
 
     def _tell(self, message: Message) -> None:
         self._context.tell({**message, "rank": self.number, "group": self.group})

@@ -38,6 +38,7 @@ class Reason(Word):
     RANKS_APART = "ranks-apart"
     UNPROVEN = "unproven"
     LAUNCHER = "launcher"
+    SERVICE = "service"
     OUT_OF_MEMORY = "out-of-memory"
     EXPECTATION = "expectation"
     CONTROLLER = "controller"
@@ -90,6 +91,7 @@ _OUTCOMES = {
     Reason.RANKS_APART: Outcome.FAILED,
     Reason.UNPROVEN: Outcome.FAILED,
     Reason.LAUNCHER: Outcome.FAILED,
+    Reason.SERVICE: Outcome.FAILED,
     Reason.OUT_OF_MEMORY: Outcome.FAILED,
     Reason.EXPECTATION: Outcome.FAILED,
     Reason.CONTROLLER: Outcome.FAILED,

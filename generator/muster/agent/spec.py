@@ -87,6 +87,12 @@ class Spec:
     launcher: str = "none"
     # Where commands run: the node's checkout, unless this names a folder ("." is the container's own).
     workdir: str | None = None
+    # The folder within that in which the ranks start.
+    working_directory: str = "."
+    # The script that every node runs for the whole job, and the one that tells node 0 when the ranks can start.
+    serve: str | None = None
+    ready: str | None = None
+    ready_timeout: float = 900
     env: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     setup: str | None = None
@@ -123,8 +129,12 @@ class Spec:
         return 1 if self.launcher == "none" else self.processes
 
     @property
+    def nodes_with_ranks(self) -> int:
+        return 1 if self.serve else self.max_nodes
+
+    @property
     def world_size(self) -> int:
-        return self.max_nodes * self.ranks_per_node
+        return self.nodes_with_ranks * self.ranks_per_node
 
     def role(self) -> Role:
         """Returns what this node runs. A node beyond those that the roles count takes the last role."""

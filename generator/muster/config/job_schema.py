@@ -83,7 +83,7 @@ JOB_KEYS: dict[str, Schema] = {
         "enum": ["torchrun", "plain", "none"],
         "default": "torchrun",
         "description": "`plain` sets torchrun's variables without PyTorch. `none` runs once per node and sets no "
-        "rank variables, for code that starts its own workers.",
+        "rank variables, for code that starts its own workers. With `serve`, the default is `none`.",
     },
     "python": text("The Python version of an environment that uv makes on each node."),
     "packages": listing("Requirements to install on each node."),
@@ -99,6 +99,13 @@ JOB_KEYS: dict[str, Schema] = {
     ),
     "pytest-args": either("More arguments for each launch of `pytest` or `pytest-each`.", *_ARGUMENTS),
     "runner": text("A shell script, run once on the runner with access to the cluster and the pool."),
+    "working-directory": text(
+        "The folder of the checkout in which the command starts. Other keys' scripts and paths stay at the root."
+    ),
+    "serve": text(
+        "A shell script that runs on every node for as long as the job lasts. The command then runs on node 0 alone."
+    ),
+    "ready": text("A shell script that is repeated on node 0 until it succeeds, after `serve` and before the command."),
     "allow-no-tests": flag("Pass when pytest, or the job's JUnit files, have no test or only skipped ones."),
     "junit": listing(
         "The JUnit files that the command writes, as files or globs. They become the cell's tests. "

@@ -16,7 +16,7 @@ from muster.jobfiles import fields
 from muster.jobfiles.fields import Document
 from muster.model.source import Map, Text, section
 
-_SCRIPTS = ("setup", "run", "runner")
+_SCRIPTS = ("setup", "run", "runner", "serve", "ready")
 _ARGUMENTS = ("pytest", "pytest-args")
 _QUOTING = re.compile(r"""\\.|'[^']*(?:'|\Z)|"(?:\\.|[^"\\])*(?:"|\\?\Z)""", re.DOTALL)
 

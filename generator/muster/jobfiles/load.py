@@ -31,6 +31,7 @@ from muster.model.registry import known
 from muster.model.source import Map, Text, Value, items, walk, without_anchors
 
 _MERGED_KEYS = ("env", "secrets", "checkout", "coverage", "expect", "pod")
+_NATIVE_KEYS = ("working-directory", "serve", "ready")
 
 _INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
 
@@ -87,7 +88,10 @@ class JobReader:
         expand = partial(replace(placeholders, guarded=True).expand, file=file, text=parsed.text)
         settings, nodes = read_settings(keys, source), read_nodes(keys, source)
         kinds, risky = self._config.kinds, placeholders.risky_inputs
-        return read_foreign(ForeignFile(root, file, parsed.text, keys, settings, nodes, expand, kinds, provider, risky))
+        settings = replace(settings, working_directory=".")
+        job = read_foreign(ForeignFile(root, file, parsed.text, keys, settings, nodes, expand, kinds, provider, risky))
+        unused = "{} runs without the suite's `{}`, which applies only to muster's own job files."
+        return replace(job, notes=(*job.notes, *(unused.format(file, key) for key in _NATIVE_KEYS if key in keys)))
 
     def _file(self, file: str) -> _ParsedFile | BadInput:
         if file not in self._files:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from muster.core.errors import BadInput, Place, Problem
 from muster.core.files import read_text
 from muster.core.paths import advice_on_missing, find_files, matching
 from muster.core.suggest import FENCE, MARKDOWN_FENCE, nearest
-from muster.jobfiles.settings import read_nodes, read_settings
+from muster.jobfiles.settings import read_nodes, read_settings, read_working_directory
 from muster.model.job import AgentJob, Job, Nodes, RunnerScript, Workload
 from muster.model.source import Map, locate, section, texts
 
@@ -30,14 +32,32 @@ _LAUNCHER_COMMAND = re.compile(
 _PYTEST_COMMAND = re.compile(r"(python[\d.]*\s+-m\s+)?pytest\s")
 
 
+@dataclass(frozen=True)
+class _Folder:
+    """The job's `working-directory`, at which the paths of its tests start."""
+
+    root: Path
+    name: str
+
+    def from_root(self, path: str) -> str:
+        return path if self.name == "." else posixpath.normpath(posixpath.join(self.name, path))
+
+    def expand_glob(self, test: str, place: Place) -> list[str]:
+        """Returns the files that a test's glob matches, or else just the test. pytest expands no glob itself."""
+        if "*" not in test or "::" in test:
+            return [test]
+        return [posixpath.relpath(f"/{e}", f"/{self.name}") for e in find_files(self.root, self.from_root(test), place)]
+
+
 def read_native(root: Path, file: str | None, keys: Mapping[str, Any], source: Map) -> Job:
     """Returns the Job that the validated keys describe. `source` gives a mistake its place. Raises BadInput."""
     nodes = read_nodes(keys, source) or Nodes()
-    lists = _test_lists(root, keys, source)
-    tests = _tests(root, keys, source, lists)
-    workload = _workload(root, keys, source, nodes, tests)
+    folder = _Folder(root, read_working_directory(keys, source))
+    lists = _test_lists(folder, keys, source)
+    tests = _tests(folder, keys, source, lists)
+    workload = _workload(folder, keys, source, nodes, tests)
     settings = read_settings(keys, source)
-    notes = (*_notes_on_github_expressions(source), *_notes_on_missing_files(root, tests))
+    notes = (*_notes_on_github_expressions(source), *_notes_on_missing_files(folder, tests, source))
     return Job(file, workload, nodes, settings, notes, lists)
 
 
@@ -67,9 +87,9 @@ def conflicting_keys(source: Map, own: Map, *, has_file: bool) -> Iterator[Probl
     for key in commands[1:]:
         yield Problem(f"cannot stand beside `{commands[0]}`; a job has one command", locate(source, key))
     runs_pytest = "pytest" in source or "pytest-each" in source
-    launcher = source.get("launcher", "torchrun")
+    yield from _conflicts_of_services(source, own)
     if isinstance(source.get("nodes"), Map):
-        if launcher in ("plain", "none"):
+        if source.get("launcher") in ("plain", "none"):
             yield Problem("an elastic job needs `launcher: torchrun`", locate(source, "launcher"))
         if runs_pytest:
             message = "pytest needs the same ranks from start to end; give a fixed number, or use `run`"
@@ -83,31 +103,48 @@ def conflicting_keys(source: Map, own: Map, *, has_file: bool) -> Iterator[Probl
     if runs_pytest and own.get("junit"):
         message = "applies to `run` and `runner`; pytest's results reach muster without a file"
         yield Problem(message, locate(source, "junit"))
-    for key in ("run", "runner"):
+    for key in ("run", "runner", "serve", "ready"):
         if isinstance(script := source.get(key), str) and script and not _COMMENT.sub("", script).strip():
             yield Problem("holds no command, so the job would prove nothing", locate(source, key))
-    if "launcher" not in source and (found := _LAUNCHER_COMMAND.search(str(source.get("run", "")))):
+    if not source.keys() & {"launcher", "serve"} and (found := _LAUNCHER_COMMAND.search(str(source.get("run", "")))):
         message = f"each rank would start `{found[1]}` again; write `python SCRIPT`, or add `launcher: none`"
         yield Problem(message, locate(source, "run"))
     if str(source.get("checkout")).lower() in ("false", "no", "off"):
         yield Problem("muster's own jobs always run in the checkout; remove this key", locate(source, "checkout"))
 
 
-def _workload(root: Path, keys: Mapping[str, Any], source: Map, nodes: Nodes, tests: Iterable[str]) -> Workload:
+def _conflicts_of_services(source: Map, own: Map) -> Iterator[Problem]:
+    if "serve" not in source:
+        if "ready" in own:
+            yield Problem("waits for a service, so it needs `serve`", locate(source, "ready"))
+    elif "runner" in source:
+        for key in own.keys() & {"serve", "ready"}:
+            yield Problem("applies to jobs on nodes, not to `runner`", locate(source, key))
+    elif isinstance(source.get("nodes"), Map):
+        yield Problem("a service needs the same nodes from start to end; give a fixed number", locate(source, "nodes"))
+
+
+def _launcher(keys: Mapping[str, Any]) -> Any:
+    return keys.get("launcher", "none" if "serve" in keys else "torchrun")
+
+
+def _workload(folder: _Folder, keys: Mapping[str, Any], source: Map, nodes: Nodes, tests: Iterable[str]) -> Workload:
     if "runner" in keys:
         return RunnerScript(keys["runner"])
     if "run" in keys:
         role = Role(nodes.max, script=keys["run"])
     else:
         one_by_one = "pytest-each" in keys
-        launches = [[test] for test in tests] if one_by_one else [_with_globs_expanded(root, keys, source)]
+        launches = [[test] for test in tests] if one_by_one else [_with_globs_expanded(folder, keys, source)]
         role = Role(nodes.max, pytest=[launch + _arguments(keys, source, "pytest-args") for launch in launches])
     return AgentJob(
         roles=(role,),
         image=keys.get("image"),
-        launcher=keys.get("launcher", "torchrun"),
+        launcher=_launcher(keys),
         processes=keys.get("processes"),
         restarts=keys.get("restarts", ELASTIC_RESTARTS) if nodes.elastic else 0,
+        serve=keys.get("serve"),
+        ready=keys.get("ready"),
     )
 
 
@@ -122,41 +159,47 @@ def _arguments(keys: Mapping[str, Any], source: Map, key: str) -> list[str]:
     return arguments
 
 
-def _with_globs_expanded(root: Path, keys: Mapping[str, Any], source: Map) -> list[str]:
+def _with_globs_expanded(folder: _Folder, keys: Mapping[str, Any], source: Map) -> list[str]:
     """Returns the `pytest` arguments with globs expanded, as by the shell in which users usually type them."""
     arguments = _arguments(keys, source, "pytest")
     expanded = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         is_path = argument.endswith(".py") and not argument.startswith("-") and before != "--ignore-glob"
-        expanded += expand_glob(root, argument, locate(source, "pytest")) if is_path else [argument]
+        expanded += folder.expand_glob(argument, locate(source, "pytest")) if is_path else [argument]
     return expanded
 
 
-def _test_lists(root: Path, keys: Mapping[str, Any], source: Map) -> tuple[str, ...]:
+def _test_lists(folder: _Folder, keys: Mapping[str, Any], source: Map) -> tuple[str, ...]:
     """Returns the files of test ids that `pytest-each` names. There are none if it names tests itself."""
     written = keys.get("pytest-each")
     if not isinstance(written, str) or "::" in written or written.endswith(".py"):
         return ()
-    return tuple(find_files(root, written, locate(source, "pytest-each")))
+    within = folder.from_root(written)
+    pattern = within if matching(folder.root, within) else written
+    return tuple(find_files(folder.root, pattern, locate(source, "pytest-each")))
 
 
-def _tests(root: Path, keys: Mapping[str, Any], source: Map, lists: Sequence[str]) -> dict[str, Place]:
+def _tests(folder: _Folder, keys: Mapping[str, Any], source: Map, lists: Sequence[str]) -> dict[str, Place]:
     """Returns the tests of `pytest-each`, with the place where each is named."""
     if lists:
-        named = [entry for file in lists for entry in read_test_list(root, file).items()]
+        named = [entry for file in lists for entry in read_test_list(folder.root, file).items()]
     else:
         written = keys.get("pytest-each", [])
         numbered = enumerate(written if isinstance(written, list) else [written])
         named = [(normalise_test(test), locate(source, "pytest-each", index)) for index, test in numbered]
-    return {test: place for pattern, place in named for test in expand_glob(root, pattern, place)}
+    return {test: place for pattern, place in named for test in folder.expand_glob(pattern, place)}
 
 
-def _notes_on_missing_files(root: Path, tests: Mapping[str, Place]) -> Iterator[str]:
-    """Yields a note for each test file that is not in the checkout. It is no mistake, since `setup` may make it."""
-    by_file = {test.partition("::")[0]: place for test, place in tests.items()}
+def _notes_on_missing_files(folder: _Folder, tests: Mapping[str, Place], source: Map) -> Iterator[str]:
+    """Yields a note for each path that is not in the checkout. It is no mistake, since `setup` may make it."""
+    by_file = {folder.name: locate(source, "working-directory")}
+    by_file |= {folder.from_root(test.partition("::")[0]): place for test, place in tests.items()}
     for file, place in by_file.items():
-        if not matching(root, file):
-            yield f"{place}: there is no {file} in the checkout; {advice_on_missing(root, file)}"
+        if not matching(folder.root, file):
+            advice = advice_on_missing(folder.root, file)
+            if folder.name not in (".", file):
+                advice = "the paths of tests start at `working-directory`"
+            yield f"{place}: there is no {file} in the checkout; {advice}"
 
 
 def read_test_list(root: Path, file: str) -> dict[str, Place]:
@@ -177,11 +220,6 @@ def read_test_list(root: Path, file: str) -> dict[str, Place]:
     if problems:
         raise BadInput(*problems)
     return {test: Place(file, number) for test, number in tests.items()}
-
-
-def expand_glob(root: Path, test: str, place: Place) -> list[str]:
-    """Returns the files that a test's glob matches, or else just the test. pytest expands no glob itself."""
-    return find_files(root, test, place) if "*" in test and "::" not in test else [test]
 
 
 def normalise_test(test: str) -> str:

@@ -40,6 +40,11 @@ def read_nodes(keys: Mapping[str, Any], source: Map) -> Nodes | None:
     return Nodes(nodes["min"], nodes["max"], elastic=True)
 
 
+def read_working_directory(keys: Mapping[str, Any], source: Map) -> str:
+    """Returns the folder in which the command starts, from the repository's root. Raises BadInput."""
+    return normalise(keys.get("working-directory", "."), locate(source, "working-directory"))
+
+
 def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
     """Returns the job's settings. Raises BadInput for the mistakes in them that a schema cannot express."""
     given = {key: keys[key] for key in _AS_WRITTEN if key in keys}
@@ -72,6 +77,7 @@ def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
     return Settings(
         checkout=_checkout(keys.get("checkout", True), source),
         coverage=_coverage(keys.get("coverage", True)),
+        working_directory=read_working_directory(keys, source),
         secrets=secrets,
         shared=shared,
         options={key: keys[key] for key in POD_OPTIONS if key in keys},

@@ -41,6 +41,10 @@ class Workload:
         """Returns `spec`, which describes one node with nothing to run, with this workload's commands and size."""
         return replace(spec, roles=list(self.agent_roles()))
 
+    def side_scripts(self) -> tuple[str, ...]:
+        """Returns the scripts that run beside those commands, at the root of the checkout."""
+        return ()
+
     def main_image(self) -> str | None:
         """Returns the image that the job's `image` key names."""
         return None
@@ -68,6 +72,9 @@ class AgentJob(Workload):
     # Per node. None: the node's GPUs, else 1.
     processes: int | None = None
     restarts: int = 0
+    # Scripts. With a service on every node, only node 0 runs its role.
+    serve: str | None = None
+    ready: str | None = None
 
     def agent_roles(self) -> tuple[Role, ...]:
         return self.roles
@@ -82,7 +89,12 @@ class AgentJob(Workload):
             restarts=self.restarts,
             processes=self.processes or gpus or 1,
             launcher=self.launcher,
+            serve=self.serve,
+            ready=self.ready,
         )
+
+    def side_scripts(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.serve, self.ready)))
 
     def main_image(self) -> str | None:
         return self.image
@@ -147,6 +159,7 @@ class Settings:
     # {variable in the job: name of the secret, which is also the variable in the caller's environment}
     secrets: Mapping[str, str] = field(default_factory=dict)
     setup: str | None = None
+    working_directory: str = "."
     python: str | None = None
     packages: tuple[str, ...] = ()
     index_url: str | None = None

@@ -128,12 +128,13 @@ def _part_regex(part: str) -> str:
 
 def named_in_commands(root: Path, job: Job) -> Iterator[str]:
     """Yields the paths and globs that the job's `setup`, commands and tests may refer to."""
-    scripts = [job.settings.setup or ""]
+    folder = job.settings.working_directory
+    yield from _named_in([job.settings.setup or "", *job.workload.side_scripts()])
     for role in job.workload.agent_roles():
-        scripts += [role.script or "", *(role.argv or ())]
+        for path in _named_in([role.script or "", *(role.argv or ())]):
+            yield from {path, posixpath.normpath(posixpath.join(folder, path))}  # a module may be installed
         for arguments in role.pytest or ():
-            yield from _test_paths(root, arguments)
-    yield from _named_in(scripts)
+            yield from _test_paths(root, folder, arguments)
 
 
 def _named_in_prepare(cluster: ClusterConfig) -> Iterator[str]:
@@ -154,9 +155,9 @@ def _named_in(scripts: Sequence[str]) -> Iterator[str]:
             yield from (module.replace(".", "/") + ending for ending in ("", ".py"))
 
 
-def _test_paths(root: Path, arguments: Sequence[str]) -> Iterator[str]:
+def _test_paths(root: Path, start: str, arguments: Sequence[str]) -> Iterator[str]:
     """Yields the paths and globs of the tests that pytest's arguments select, and of their conftest.py files."""
-    paths = list(_as_paths([argument.partition("::")[0] for argument in arguments]))
+    paths = list(_as_paths([posixpath.join(start, argument.partition("::")[0]) for argument in arguments if argument]))
     yield from paths
     if not any(path.endswith(".py") or posixpath.isdir(root / path) for path in paths):
         yield from _ANY_TEST

@@ -93,7 +93,7 @@ def is_cell_folder(folder: Path) -> bool:
     logs = (log for pattern in ("logs", f"{_EARLIER_TRIES}/1/logs") for log in folder.glob(f"{pattern}/*.log"))
     with contextlib.suppress(OSError):
         ignored = (folder.parent / ".gitignore").read_bytes() == b"*\n"
-        ours = any(log.name.startswith(("rank-", "setup-node-")) for log in logs)
+        ours = any(log.name.startswith(("rank-", "setup-node-", "service-node-")) for log in logs)
         return ignored and ours and set(os.listdir(folder)) <= set(CONTENTS)
     return False
 

@@ -82,6 +82,7 @@ def agent_spec(cell: Cell, token: str, root: Path) -> Spec:
         env=dict(settings.env),
         secrets={variable: secrets[name] for variable, name in settings.secrets.items()},
         setup=settings.setup,
+        working_directory=settings.working_directory,
         python=settings.python,
         packages=list(settings.packages),
         index_url=settings.index_url,
@@ -98,6 +99,7 @@ def agent_spec(cell: Cell, token: str, root: Path) -> Spec:
         outputs=list(settings.outputs),
         # Later than the supervisor's own, which knows what the platform is waiting for.
         start_timeout=2 * settings.start_timeout + 30,
+        ready_timeout=settings.start_timeout,
         timeout=settings.timeout,
         silence_timeout=settings.silence_timeout,
         test_timeout=settings.test_timeout,
@@ -125,6 +127,7 @@ def proof_required(cell: Cell, spec: Spec) -> Submitted:
         gpus=cell.gpus,
         rehearsed=cell.rehearsed,
         strictness=dict(settings.checks),
+        serves=bool(spec.serve),
     )
 
 

@@ -161,7 +161,7 @@ def result_path(path: str) -> str:
 def label(path: str) -> str:
     """Returns the name that a log's lines have on the console."""
     name = result_path(path).removeprefix("logs/").removesuffix(".log")
-    return name.replace("-", " ") if re.fullmatch(r"(rank|setup-node)-\d+", name) else name
+    return name.replace("-", " ") if re.fullmatch(r"(rank|setup-node|service-node)-\d+", name) else name
 
 
 class LiveLogs:

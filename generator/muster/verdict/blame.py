@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterable
 
 from muster.agent.events import RankEnded
+from muster.agent.process import signal_of
 from muster.agent.stacks import readable_stack
 
 _LOST_PEER = re.compile(
@@ -73,7 +74,7 @@ def read_stale_addresses(text: str) -> bool:
 
 def lost_a_peer(exit_code: int, tail: str) -> bool:
     """Says whether a process failed only because another had, which makes it a victim."""
-    return _signal_of(exit_code) not in _CRASHES and mentions_lost_peer(first_error(tail))
+    return signal_of(exit_code) not in _CRASHES and mentions_lost_peer(first_error(tail))
 
 
 def shows_a_failed_test(tail: str) -> bool:
@@ -95,12 +96,6 @@ def ran_out_of_memory(rank: RankEnded) -> bool:
     return rank.out_of_memory or bool(_OUT_OF_MEMORY.search(last_lines(rank.tail, 5)))
 
 
-def how_it_ended(exit_code: int) -> str:
-    if number := _signal_of(exit_code):
-        return f"was killed by {number.name}"
-    return f"exited with code {exit_code}"
-
-
 def named(ranks: Iterable[int], noun: str = "rank") -> str:
     """Lists numbers in words, as in "rank 3" and "nodes 0, 1 and 2"."""
     numbers = [str(rank) for rank in sorted(ranks)]
@@ -118,9 +113,3 @@ def stacks(ranks: Iterable[RankEnded]) -> str:
         if rank.stack:
             places.setdefault(re.sub(r" 0x[0-9a-f]+", "", rank.stack), []).append(rank.rank)
     return "\n\n".join(f"Stack of {named(numbers)}:\n{stack}" for stack, numbers in places.items())
-
-
-def _signal_of(exit_code: int) -> signal.Signals | None:
-    """Returns the signal that an exit code stands for, if any. A shell reports one as 128 plus its number."""
-    number = -exit_code if exit_code < 0 else exit_code - 128
-    return signal.Signals(number) if 0 < number < 16 else None

@@ -22,7 +22,7 @@ _FIX_RAN = (
 
 @dataclass(frozen=True)
 class _Rank:
-    """A rank in one launch, or a working container. `pythons` is None where nobody could watch it."""
+    """A rank in one launch, a service or a working container. `pythons` is None where nobody could watch it."""
 
     name: str
     node: int
@@ -239,6 +239,11 @@ def _ranks(evidence: Evidence) -> Iterator[_Rank]:
     observed = {(each.group, each.rank): each.pythons for each in evidence.all(events.RankObserved)}
     for start in evidence.deciding_ranks():
         yield _Rank(f"rank {start.rank}", start.node, start.group, observed.get((start.group, start.rank)))
+    for service in evidence.all(events.ServiceEnded):
+        # A service that has nothing to do with the project, such as a database, may run on whatever it likes.
+        if any(each["work"] in ("project", "tests") or each["imported"] for each in service.pythons):
+            name = f"the service on node {service.node}"
+            yield _Rank(name, service.node, name, service.pythons)
 
 
 def _containers(evidence: Evidence) -> Iterator[_Rank]:

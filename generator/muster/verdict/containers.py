@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from muster.agent import events
 from muster.agent.events import ContainerEnded, ContainerStarted, ContainerStopped, ControllerEnded, JobDeclared
+from muster.agent.process import how_it_ended
 from muster.agent.reasons import Outcome, Reason
 from muster.model.result import RankResult, RankStatus
 from muster.verdict import blame
@@ -39,7 +40,7 @@ class ContainerJudge:
         if suspects:
             first, *others = suspects.values()
             more = f"; {len(others)} more container(s) failed too" if others else ""
-            message = f"{first.name} {blame.how_it_ended(first.exit_code)}{more}"
+            message = f"{first.name} {how_it_ended(first.exit_code)}{more}"
             return Cause(Reason.EXIT_CODE, message, blame.last_lines(first.tail), tuple(suspects))
         if faults:
             return Cause.of(faults[0])

@@ -152,9 +152,12 @@ def _failure(evidence: Evidence, tests: JudgedTests) -> Cause | None:
     """Returns the most telling failure of the job's own: of a test, of a rank, or a deadline that passed."""
     if evidence.job.elastic and evidence.passing_group():
         return None
+    faults = evidence.decisive_faults()
+    # Whatever used the service has failed for want of it.
+    if of_service := [fault for fault in faults if fault.reason is Reason.SERVICE]:
+        return Cause(Reason.SERVICE, of_service[0].message, _last_lines_of_services(evidence, of_service[0].node))
     if evidence.job.pytest and tests.failures:
         return cause_of_failures(tests.failures)
-    faults = evidence.decisive_faults()
     by_ranks = [cause for group in _groups(evidence, tests) if (cause := _failure_of_group(evidence, group))]
     own = [cause for cause in by_ranks if cause.at_fault and cause.reason is not Reason.EARLY_EXIT]
     if differ := [fault for fault in faults if fault.reason is Reason.TESTS_DIFFER]:
@@ -195,7 +198,18 @@ def _timed_out(evidence: Evidence, fault: events.Fault) -> Cause:
         message += f", in {test}"
     if exited:
         message += f"; {blame.named(exited)} had exited with code 0"
-    return Cause(fault.reason, message, blame.stacks(ranks), group=last_group)
+    excerpt = blame.stacks(ranks) if ranks else _last_lines_of_services(evidence, None)
+    return Cause(fault.reason, message, excerpt, group=last_group)
+
+
+def _last_lines_of_services(evidence: Evidence, at_fault: int | None) -> str:
+    """Returns the last lines of the service that ended or, if none did, of `ready` and of the first few services."""
+    ends = sorted(evidence.all(events.ServiceEnded), key=lambda each: each.node)
+    if ended := [each for each in ends if each.node == at_fault and not each.outlasted]:
+        return blame.last_lines_of_crash(ended[0].tail)
+    texts = {"`ready`": "".join(each.last_probe for each in ends)}
+    texts |= {f"the service on node {each.node}": each.tail for each in ends[:3]}
+    return "\n\n".join(f"Last lines of {name}:\n{blame.last_lines(text, 10)}" for name, text in texts.items() if text)
 
 
 def _broken_sessions(evidence: Evidence, tests: JudgedTests) -> list[TestResult]:

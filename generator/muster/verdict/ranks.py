@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from muster.agent import events
 from muster.agent.events import RankEnded
+from muster.agent.process import how_it_ended
 from muster.agent.reasons import Outcome, Reason
 from muster.model.result import RankResult, RankStatus
 from muster.verdict import blame
@@ -36,6 +37,10 @@ def check_ranks(evidence: Evidence) -> Finding:
         return Finding.failed(Reason.NO_EVIDENCE, f"{blame.named(not_passed)} failed or had to be stopped")
     if missing := nodes - (evidence.collected & {each.node for each in evidence.all(events.NodeEnded)}):
         return Finding.unproven(f"the results of {blame.named(missing, 'node')} did not arrive", Reason.NO_EVIDENCE)
+    served = {each.node for each in evidence.all(events.ServiceEnded) if each.outlasted}
+    if job.serves and (unserved := nodes - served):
+        what = f"the service on {blame.named(unserved, 'node')} was not seen to last until the command's end"
+        return Finding.unproven(what, Reason.SERVICE)
     if group is None or not evidence.finished:
         return Finding.unproven("the job ended without showing that every rank had passed", Reason.NO_EVIDENCE)
     return Finding("proven", Cause(Reason.OK, "every rank passed", group=group))
@@ -53,7 +58,7 @@ def failure_of(evidence: Evidence, group: str) -> Cause | None:
         if blame.ran_out_of_memory(first):
             reason, what = Reason.OUT_OF_MEMORY, "ran out of memory"
         else:
-            reason, what = Reason.EXIT_CODE, blame.how_it_ended(first.exit_code)
+            reason, what = Reason.EXIT_CODE, how_it_ended(first.exit_code)
         others = f"; {blame.named(numbers[1:])} failed too" if numbers[1:] else ""
         message = f"rank {first.rank} (node {first.node}) {what}{others}"
         return Cause(reason, message, blame.last_lines_of_crash(first.tail), numbers, group)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from muster.agent import events
 from muster.agent.events import GroupStopped, RankEnded, TestReported, TestStarted
+from muster.agent.process import how_it_ended
 from muster.agent.reasons import Reason
 from muster.agent.spec import DEFAULT_JUNIT
 from muster.model.result import TestResult
@@ -293,7 +294,7 @@ def _cause(
     if own:
         return sorted({*own, *crashed}), next(iter(own.values())).message
     if crashed:
-        return list(crashed), f"the process {blame.how_it_ended(next(iter(crashed.values())).exit_code)}"
+        return list(crashed), f"the process {how_it_ended(next(iter(crashed.values())).exit_code)}"
     if skipped := run.with_outcome("skipped"):
         why = next(iter(skipped.values())).message
         return list(skipped), f"{blame.named(skipped)} skipped the test ({why}), and the others waited for it"

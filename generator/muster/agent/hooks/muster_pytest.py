@@ -39,11 +39,12 @@ class Agent:
         self._console = open(os.dup(2), "wb")  # noqa: SIM115
         self._encode, self._decode = json.JSONEncoder().encode, json.JSONDecoder().decode
         self._current_pid, self._pid = os.getpid, os.getpid()
+        self.orders = self.receive()
         # On one machine each node has a folder of its own, which must not make its tests' ids differ.
-        folders = {f"{os.getcwd()}/": "", os.getcwd(): ".", os.environ["MUSTER_NODE_FOLDER"]: "$MUSTER_NODE_FOLDER"}
+        root = self.orders["root"]
+        folders = {f"{root}/": "", root: ".", os.environ["MUSTER_NODE_FOLDER"]: "$MUSTER_NODE_FOLDER"}
         folders = {folder: short for folder, short in folders.items() if folder.strip("/")}
         self._folders = folders | {folder.encode("unicode_escape").decode(): short for folder, short in folders.items()}
-        self.orders = self.receive()
         # What earlier launches of this session have run. An id counts as often as it was collected.
         self.done = Counter(self.orders["done"])
 
@@ -201,6 +202,7 @@ class Results:
         self._agent = agent
         self._attempts: dict[tuple[str, str], _Attempt] = {}
         self._printed = False
+        self._rootdir = ""
         # Where the last test failed. Ranks that differ in this have left their group in an unknown state.
         self.last_failure = ""
 
@@ -223,11 +225,15 @@ class Results:
         self.last_failure += "exit;"
         self._report(test, "failed", message, message, file=attempt.file, line=attempt.line)
 
+    def pytest_sessionstart(self, session: Any) -> None:
+        self._rootdir = f"{getattr(session.config, 'rootpath', None) or session.config.rootdir}/"
+
     def pytest_collectreport(self, report: Any) -> None:
         test = report.nodeid or "collection"
         if report.failed and self._agent.short(test) not in self._agent.done:
             message = (report.longreprtext.strip().splitlines() or [""])[-1].lstrip("E ")
-            self._report(test, "failed", message, report.longreprtext, file=str(report.fspath))
+            file = self._agent.short(self._rootdir + str(report.fspath)) if report.fspath else ""
+            self._report(test, "failed", message, report.longreprtext, file=file)
         elif report.skipped:
             self._report(test, "skipped", _skip_reason(report))
 
@@ -252,7 +258,7 @@ class Results:
     def pytest_runtest_logreport(self, report: Any) -> None:
         worker = getattr(getattr(getattr(report, "node", None), "gateway", None), "id", "")
         attempt = self._attempts.get((worker, report.nodeid)) or self._begin(
-            worker, report.nodeid, *report.location[:2]
+            worker, report.nodeid, self._rootdir + report.location[0], report.location[1]
         )
         is_subtest = hasattr(report, "context")
         if not is_subtest and isinstance(report.duration, (int, float)):

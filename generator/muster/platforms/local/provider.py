@@ -17,7 +17,10 @@ from muster.model.job import AgentJob, RunnerScript, Workload
 from muster.model.provider import Access, Diagnosis, Node, Owned
 from muster.platforms.local.backend import LocalBackend, LocalJob, find_jobs
 
-_SHOWN = ("min_nodes", "max_nodes", "processes", "launcher", "python", "packages", "setup", "env", "timeout")
+_SHOWN = (
+    *("min_nodes", "max_nodes", "processes", "launcher", "python", "packages"),
+    *("setup", "serve", "ready", "env", "timeout"),
+)
 
 
 class LocalAccess:

@@ -12,6 +12,7 @@ import posix  # tests mock the functions of `os`, and leave these alone
 import signal
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from select import POLLERR, poll
 from typing import Any
 
@@ -19,6 +20,7 @@ _DEADLY = (signal.SIGTERM, signal.SIGKILL)
 # A process that holds the GIL in C code, or that is stopped, cannot answer.
 _MILLISECONDS_TO_SAVE = 3000
 _MILLISECONDS_PER_POLL = 2
+_RAY_WORKER = "ray/_private/workers/default_worker.py"
 
 
 class Endings:
@@ -27,6 +29,7 @@ class Endings:
     def __init__(self, folder: str, store: Any, report_gap: Callable[[str], None]) -> None:
         self._folder, self._store, self._report_gap = folder, store, report_gap
         self._exiting = False
+        self._tasks: int | None = None  # how many are running, once a Ray worker has begun its first
 
     def watch(self, on_sigterm: bool) -> None:
         self._mark_unsaved()
@@ -38,10 +41,12 @@ class Endings:
         # Only where the project asks for it, since a handler keeps a blocked process alive.
         if on_sigterm:
             self._earlier_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
+        if "".join(getattr(sys, "argv", [])[:1]).endswith(_RAY_WORKER):
+            sys.meta_path.insert(0, _RayTasks(self._begin_task, self._end_task))
 
     def save_meanwhile(self) -> None:
         """Saves for a process that goes on, perhaps after a signal that it has survived."""
-        if not self._store.save(True) and not self._exiting:
+        if not self._store.save(True) and not self._exiting and self._tasks != 0:
             self._mark_unsaved()
 
     def save_last(self) -> None:
@@ -49,6 +54,19 @@ class Endings:
         if failure := self._store.save(True):
             self._report_gap(f"its data could not be saved: {failure}")
         self._unmark(posix.getpid())
+
+    def _begin_task(self) -> None:
+        self._store.hold()
+        self._tasks = (self._tasks or 0) + 1
+        self._mark_unsaved()
+        self._store.release()
+
+    def _end_task(self) -> None:
+        self._store.hold()
+        self._tasks = max((self._tasks or 0) - 1, 0)
+        if not self._store.save(True) and not self._tasks:
+            self._unmark(posix.getpid())
+        self._store.release()
 
     def _mark_path(self, pid: int) -> str:
         return f"{self._folder}/unsaved.{pid}"
@@ -120,6 +138,46 @@ class Endings:
                 finally:
                     posix.close(questions)
         return not posix.access(self._mark_path(pid), posix.F_OK)
+
+
+class _RayTasks:
+    """An import finder that has a Ray worker call `begin` and `end` around each task.
+
+    Ray ends an actor from C++, where no exit handler runs, and may do so as soon as the caller has its last result.
+    So a worker saves before it answers. Where Ray lacks these methods, the mark stays and names the gap.
+    """
+
+    def __init__(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
+        self._begin, self._end = begin, end
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == "ray._private.worker" else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                with contextlib.suppress(AttributeError):
+                    self._surround_tasks(module.Worker)
+
+            spec.loader.exec_module = exec_module
+        return spec  # type: ignore[no-any-return]
+
+    def _surround_tasks(self, worker: Any) -> None:
+        log_start, log_end = worker.record_task_log_start, worker.record_task_log_end
+
+        def start(*arguments: Any) -> None:
+            # With `max_concurrency` a task runs in a thread that C++ has made, which coverage knows nothing of.
+            if sys.gettrace() is None:
+                sys.settrace(getattr(sys.modules.get("threading"), "_trace_hook", None))
+            self._begin()
+            log_start(*arguments)
+
+        def end(*arguments: Any) -> None:
+            self._end()
+            log_end(*arguments)
+
+        worker.record_task_log_start, worker.record_task_log_end = start, end
 
 
 class _Replacement:

@@ -13,6 +13,8 @@ FROM_EXAMPLES = {
     "torchrun": [("ddp/tests/jobs/train.yml", None)],
     "Lightning": [("lightning/muster.yml", "torchrun"), ("lightning/muster.yml", "own-workers")],
     "JAX": [("jax/muster.yml", "jax")],
+    "Ray": [("ray/muster.yml", "ray")],
+    "Dask": [("dask/muster.yml", "dask")],
 }
 FROM_THE_PAGE = ("accelerate", "DeepSpeed", "unittest scripts", "xdist")
 

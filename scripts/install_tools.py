@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.tools import OTHER_PYTHONS, REPOSITORY, TOOLS, WHEELHOUSE
+from tests.support.tools import MPI_PLUGINS, OTHER_PYTHONS, REPOSITORY, TOOLS, WHEELHOUSE
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ GROUPS = {
     "workflows": Group(conda="act=0.2.87 actionlint=1.7.12 shellcheck=0.11", programs="act actionlint shellcheck"),
     "parser": Group(conda="nodejs=22", npm="@actions/workflow-parser@0.3.61 esbuild@0.25", programs="node"),
     "images": Group(conda="buildah=1.43", debian="docker-registry netavark", programs="buildah docker-registry"),
+    # MPICH is in .venv.
+    "openmpi4": Group(conda="openmpi=4.1", programs=""),
+    "openmpi5": Group(conda="openmpi=5.0", programs=""),
     **{f"python{each}": Group(conda=f"python={each} pip", programs=f"python{each}") for each in OTHER_PYTHONS},
 }
 
@@ -82,6 +85,10 @@ def fill_wheelhouse(python, locks):
     run(*download, "--constraint", REPOSITORY / "locks/dev.txt", "hatchling", "pytest")
 
 
+def install_plugin(requirement, folder):
+    run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", folder, requirement)
+
+
 def once(stamp, action, *arguments):
     """Runs the action unless the stamp says that it has run with these arguments. Returns whether all is well."""
     if stamp.exists() and stamp.read_text() == repr(arguments):
@@ -102,6 +109,8 @@ def main():
     with open(TOOLS / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         done = [once(TOOLS / name / "installed", install_group, group, TOOLS / name) for name, group in GROUPS.items()]
+        for name, version in MPI_PLUGINS.items():
+            done.append(once(TOOLS / name / "installed", install_plugin, f"{name}=={version}", TOOLS / name))
 
         locks = sorted((REPOSITORY / "locks").glob("*.txt"))
         state = hashlib.sha256(b"".join(each.read_bytes() for each in locks)).hexdigest()[:12]

@@ -30,7 +30,7 @@ def test_what_muster_takes_is_not_underlined():
         (CONFIG, "suites: {s: {max_parallel: 2}}"),
         (CONFIG, "suites: {s: {}}\nclusters: {c: {provider: gke, region: us-east-2}}"),
         (JOB, "timeout: 90"),
-        (JOB, "launcher: mpi"),
+        (JOB, "launcher: srun"),
         (JOB, "nodes: {min: 1}"),
     ],
 )

@@ -140,7 +140,7 @@ def test_all_mistakes_come_at_once_in_the_order_of_the_file(project):
               job: jobs/*.yml
               python: [3.10, "3.10"]
               exclude: [{python: 3.1}, {pyton: 3.10}]
-            defaults: {timeout: 90, nodes: {min: 1}, launcher: mpi}
+            defaults: {timeout: 90, nodes: {min: 1}, launcher: srun}
           t: {matrix: {torch: 1}, defaults: {run: "${{ matrix.troch }}"}}
     """
     assert project.write({"muster.yml": config, "jobs/a.yaml": ""}).mistakes() == [
@@ -161,7 +161,7 @@ def test_all_mistakes_come_at_once_in_the_order_of_the_file(project):
         "muster.yml:18: suites.s.matrix.exclude[0].python: excludes nothing; did you mean `3.10`?",
         "muster.yml:18: suites.s.matrix.exclude[1].pyton: is not an axis; did you mean `python`?",
         "muster.yml:19: suites.s.defaults.nodes: needs `max`: The job takes in nodes up to this many.",
-        "muster.yml:19: suites.s.defaults.launcher: cannot be `mpi`; choose from torchrun, plain, none",
+        "muster.yml:19: suites.s.defaults.launcher: cannot be `srun`; choose from torchrun, mpi, plain, none",
         "muster.yml:19: suites.s.defaults.timeout: `90` is not a duration; give it a unit, as in 90s or 90m",
         "muster.yml:20: suites.t.defaults.run: ${{ matrix.troch }}: matrix has no `troch` here; did you mean `torch`?",
     ]

@@ -15,6 +15,8 @@ OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(WHEELHOUSE), "UV_OFFLINE":
 # PyTorch and NumPy would spin on the cores that the other ranks need.
 FRUGAL = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
 OTHER_PYTHONS = ("3.9", "3.10", "3.15")
+# Each has a folder of its own: both are the module `pytest_mpi`, and one starts MPI in any pytest that finds it.
+MPI_PLUGINS = {"pytest-mpi": "0.6", "mpi-pytest": "2026.0"}
 
 
 def tool(name):

@@ -76,7 +76,9 @@ class Conductor:
         elif kind == "not-ready":
             self._abandon(Reason.SETUP, f"node {node} could not be set up")
         elif kind == "launcher-failed":
-            self._abandon(Reason.LAUNCHER, f"torchrun gave up on node {node}")
+            self._abandon(Reason.LAUNCHER, f"the launcher gave up on node {node}")
+        elif kind == "for-launcher":
+            self._joined.get(message["to"], lambda _: None)(message)
         elif self._serving and kind.startswith("service-"):
             self._serving.hear(node, message)
         elif self._round and (self._spec.elastic or message.get("group", self._round.group) == self._round.group):

@@ -87,6 +87,7 @@ class Submitted(Event):
     strictness: dict[str, str] = field(default_factory=dict)
     # Every node runs a service.
     serves: bool = False
+    launcher: str = ""
 
 
 @dataclass(frozen=True)
@@ -293,6 +294,8 @@ class RankEnded(Event):
     stack: str = ""
     unmeasured: str = ""
     out_of_memory: bool = False
+    # When it was stopped, it had done its work, and only waited in MPI_Finalize.
+    finalizing: bool = False
 
 
 class OtherCopy(TypedDict):
@@ -339,6 +342,29 @@ class RankObserved(Event):
     rank: int
     group: str
     pythons: list[PythonRun]
+
+
+@dataclass(frozen=True)
+class MpiStarted(Event):
+    """A rank of any language has been in an MPI world of this size, as its line to mpirun shows."""
+
+    rank: int
+    group: str
+    size: int
+
+
+@dataclass(frozen=True)
+class LaunchBroke(Event):
+    """A group cannot pass, whatever its ranks go on to do: one has aborted, or mpirun or a daemon has failed.
+
+    `rank` is the one at fault, if that is known. A `secondary` break may only follow from another.
+    """
+
+    group: str
+    message: str
+    rank: int | None = None
+    output: str = ""
+    secondary: bool = False
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,14 @@ class Inspector:
     def saw_python(self) -> bool:
         return any(self.folder.glob("stack.*"))
 
+    def leaving(self) -> str:
+        """Returns "leaving" while a process waits in MPI_Finalize, "raised" if an exception led there, or nothing."""
+        for path in self.folder.glob("leaving.*"):
+            with contextlib.suppress(OSError):
+                if exists(int(path.suffix[1:])):
+                    return path.read_text()
+        return ""
+
     def terminate_all(self, first: Process, gone: Callable[[], bool], seconds: float) -> None:
         """Sends SIGTERM to `first` and all that it started, waits this long at most for `gone`, and kills them."""
         signal_each(first.outside_group(self.processes()), signal.SIGTERM)
@@ -63,7 +71,8 @@ class Inspector:
     def stacks(self) -> str:
         """Has each of the rank's Python processes dump its stacks, and returns them."""
         files = {int(path.suffix[1:]): path for path in self.folder.glob("stack.*")}
-        live = {pid: files[pid] for pid in sorted(self.processes()) if pid in files}
+        answering = (pid for pid in sorted(self.processes()) if (self.folder / f"ask.{pid}").exists())
+        live = {pid: files[pid] for pid in answering if pid in files}
         signal_each(list(live), signal.SIGURG)
         sizes: list[int] = []
 

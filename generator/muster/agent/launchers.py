@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from .events import Fault
 from .links import Link, Message, listen_on, serve
@@ -65,6 +65,9 @@ class Launcher:
             given = {name: str(value) for name, value in variables.items()} if spec.launcher == "plain" else {}
             self._start_rank(rank, order["group"], world_size, {**self._env, **given})
 
+    def hear(self, order: Message) -> None:
+        """Takes a message from another node's launcher."""
+
     def running(self) -> list[Rank]:
         return [rank for rank in self.ranks if not rank.ended.is_set()]
 
@@ -78,9 +81,17 @@ class Launcher:
         self.freeze()
         for_each(self.running(), Rank.kill)
 
-    def _start_rank(self, number: int, group: str, world_size: int, env: Mapping[str, str]) -> Rank | None:
-        order = self._order
-        assignment = Assignment(number, group, world_size, next(_serials), env, order["session"], order["done"])
+    def _start_rank(
+        self,
+        number: int,
+        group: str,
+        world_size: int,
+        env: Mapping[str, str],
+        descriptors: Sequence[int] = (),
+        on_exit: Callable[[bool], None] = lambda _: None,
+    ) -> Rank | None:
+        session, done = self._order["session"], self._order["done"]
+        assignment = Assignment(number, group, world_size, next(_serials), env, session, done, descriptors, on_exit)
         with self._lock:
             if self._closed:
                 return None
@@ -176,9 +187,3 @@ class Torchrun(Launcher):
                 "`setup`, or set `launcher: plain`, which gives the same variables without it"
             )
         return Fault(Reason.LAUNCHER, message, node, excerpt=tail)
-
-
-def launcher_for(context: NodeContext, order: Message) -> Launcher:
-    if context.spec.launcher == "torchrun":
-        return Torchrun(context, order)
-    return Launcher(context, order)

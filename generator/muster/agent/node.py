@@ -15,8 +15,9 @@ from collections.abc import Callable
 from .conductor import Conductor
 from .events import Fault, NodeEnded, NodeStarted, NodeStopped, PeerLost
 from .harvest import FileGatherer, record_gpus
-from .launchers import Launcher, job_environment, launcher_for
+from .launchers import Launcher, Torchrun, job_environment
 from .links import Link, Message, dial, hub_ports, listen_on_any, serve
+from .mpi.launcher import Mpi
 from .preparation import NotReady, Preparation
 from .process import kill_marked
 from .rank import NodeContext
@@ -25,6 +26,8 @@ from .recorder import Recorder
 from .service import Service
 from .spec import NODE_MARK, Layout, Spec
 from .threads import background, wait_until
+
+_LAUNCHERS = {"none": Launcher, "plain": Launcher, "torchrun": Torchrun, "mpi": Mpi}
 
 
 class NodeAgent:
@@ -172,6 +175,8 @@ class NodeAgent:
             background(self._freeze_service, self._service, order["with_stacks"])
         elif kind == "launch" and (self._spec.elastic or self._number < self._spec.nodes_with_ranks):
             self._launch(order)
+        elif kind == "for-launcher" and self._launcher:
+            self._launcher.hear(order)
         elif kind in ("freeze", "kill"):
             background(self._stop_ranks, kind, self._launcher)
         for rank in self._launcher.running() if self._launcher else []:
@@ -185,7 +190,7 @@ class NodeAgent:
     def _launch(self, order: Message) -> None:
         if self._launcher:
             self._launcher.kill()
-        launcher = launcher_for(self._context(), order)
+        launcher = _LAUNCHERS[self._spec.launcher](self._context(), order)
         launcher.start()
         self._launcher = launcher
 

@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +59,7 @@ class Assignment:
     """Which rank to start, and with what.
 
     `serial` is unique on the node. `session` says which argument list pytest runs, and `done` which tests it leaves
-    out.
+    out. The rank inherits `descriptors`. `on_exit` hears first of all whether it has passed.
     """
 
     rank: int
@@ -69,6 +69,8 @@ class Assignment:
     env: Mapping[str, str]
     session: int
     done: list[str]
+    descriptors: Sequence[int]
+    on_exit: Callable[[bool], None]
 
 
 class Rank:
@@ -84,7 +86,9 @@ class Rank:
         self.ended = threading.Event()
         self.stopped = False
         self.channel: Link | None = None
+        self._on_exit = assignment.on_exit
         self._stack = ""
+        self._finalizing = False
         self._inspecting = threading.Lock()
         self._oom_kills = _oom_kills()
         name = f"rank-{self.number}.{assignment.serial}"
@@ -103,7 +107,7 @@ class Rank:
         """Takes the stacks and the coverage from a rank that is about to be killed."""
         with self._inspecting:
             if self.exit_code is None and not self.stopped:
-                self.stopped = True
+                self.stopped, self._finalizing = True, bool(self.leaving())
                 self._stack = self._context.with_short_paths(self._inspector.stacks())
                 self._inspector.save_coverage()
 
@@ -112,6 +116,12 @@ class Rank:
         if not self.ended.is_set():
             self._inspector.terminate_all(self._process, self.ended.is_set, _SECONDS_TO_OBEY_SIGTERM)
             self.ended.wait(10)
+
+    def processes(self) -> list[int]:
+        return self._inspector.processes()
+
+    def leaving(self) -> str:
+        return self._inspector.leaving()
 
     def pytest_reports(self) -> list[PytestReport]:
         return self._witness.pytest_reports(self.number)
@@ -123,10 +133,10 @@ class Rank:
                 self._tell({"type": "blocked", "seconds": self._inspector.seconds_in_collective()})
 
     def _spawn(self, assignment: Assignment, on_output: Callable[[bytes], None]) -> Process:
-        role = self._context.spec.role()
+        role, workdir, inherited = self._context.spec.role(), self._context.workdir, assignment.descriptors
         env = self._inspector.environment(self._witness.environment(assignment.env))
         if role.pytest is None:
-            return Process(role.argv or shell(role.script or "", env), env, self._context.workdir, on_output)
+            return Process(role.argv or shell(role.script or "", env), env, workdir, on_output, inherited)
         ours, theirs = socket.socketpair()
         self.channel = Link(ours)
         alone, root = self._context.spec.launcher == "none", os.path.realpath(self._context.root)
@@ -139,7 +149,7 @@ class Rank:
         disabled = " ".join([*arguments, env.get("PYTEST_ADDOPTS", "")])
         command += [option for plugin, option in _PYTEST_OPTIONS.items() if f"no:{plugin}" not in disabled]
         with theirs:
-            return Process(command + arguments, env, self._context.workdir, on_output, [theirs.fileno()])
+            return Process(command + arguments, env, workdir, on_output, [theirs.fileno(), *inherited])
 
     def _hear_pytest(self, message: Message) -> None:
         kind = message.pop("type")
@@ -171,6 +181,7 @@ class Rank:
         if self.channel:
             self.channel.closed.wait(5)
             self.channel.hang_up()
+        self._on_exit(code == 0 and not self.stopped)
         self._context.recorder.emit(
             RankObserved(self._context.spec.position.node, self.number, self.group, self._witness.pythons())
         )
@@ -186,6 +197,7 @@ class Rank:
                 stack=self._stack,
                 unmeasured=self._inspector.unmeasured(),
                 out_of_memory=killed and _oom_kills() > self._oom_kills,
+                finalizing=self._finalizing,
             )
         )
         self._tell({"type": "rank-ended", "passed": code == 0 and not self.stopped})

@@ -15,6 +15,7 @@ from .spec import Spec
 
 _SECONDS_TO_FREEZE = 12
 _SECONDS_TO_KILL = 30
+_SECONDS_TO_HEAR_OF_ALL = 20
 
 
 @dataclass
@@ -100,23 +101,48 @@ class FixedRound(Round):
         # {rank: for how many seconds it has been in one collective}
         self._blocked: dict[int, float] = {}
         self._next_poll = 0.0
+        # Ranks that wait for the others at their exit, that have begun to form a world, and that ended without.
+        self.leaving: set[int] = set()
+        self._joined: set[int] = set()
+        self._never_joined: set[int] = set()
+        # A launcher that says when it starts, as mpirun does, has the last word on its ranks.
+        self._launcher_runs = False
+        self._all_ended_by = math.inf
+        self._any_failed = False
 
     def absent(self) -> set[int]:
         """Returns the ranks that will join no collective that is under way."""
-        return self.ended
+        return self.ended | self.leaving
 
     def hear(self, node: int, message: Message) -> None:
         super().hear(node, message)
-        if message["type"] == "rank-ended":
-            self.ended.add(message["rank"])
+        kind, rank = message["type"], message.get("rank", -1)
+        if kind == "rank-ended":
+            self.ended.add(rank)
+            self._any_failed |= not message["passed"]
             if not message["passed"]:
-                self.stop_after_grace(Reason.EXIT_CODE, f"rank {message['rank']} failed")
-            self.over |= self.ended == self.all_ranks
-        elif message["type"] == "blocked":
-            self._blocked[message["rank"]] = message["seconds"]
+                self.stop_after_grace(Reason.EXIT_CODE, f"rank {rank} failed")
+        elif kind == "blocked":
+            self._blocked[rank] = message["seconds"]
+        elif kind == "rank-leaving":
+            self.leaving = self.leaving | {rank} if message["state"] else self.leaving - {rank}
+            if message["state"] == "raised":
+                self.stop_after_grace(Reason.EXIT_CODE, f"rank {rank} failed")
+        elif kind in ("rank-joined", "rank-never-joined"):
+            (self._joined if kind == "rank-joined" else self._never_joined).add(rank)
+            if self._joined and self._never_joined:
+                self.stop_after_grace(Reason.EARLY_EXIT, "the other ranks wait in MPI_Init for one that has left")
+        elif kind == "launch-broke":
+            self.stop(Reason.LAUNCHER, message["message"])
+        elif kind in ("launcher-started", "launcher-ended"):
+            self._launcher_runs = kind == "launcher-started"
+            self._all_ended_by = math.inf if self._launcher_runs else self.clock() + _SECONDS_TO_HEAR_OF_ALL
+        self.over |= self.ended == self.all_ranks and (self._any_failed or not self._launcher_runs)
 
     def tick(self) -> None:
         super().tick()
+        if self.clock() >= self._all_ended_by:
+            self.stop(Reason.LAUNCHER, "the launcher ended before all of its ranks had")
         absent = self.absent()
         busy = self.all_ranks - absent
         now = self.clock()
@@ -192,7 +218,7 @@ class PytestRound(FixedRound):
         return self._test
 
     def absent(self) -> set[int]:
-        return self.ended | set(self._between_tests)
+        return super().absent() | set(self._between_tests)
 
     def hear(self, node: int, message: Message) -> None:
         super().hear(node, message)
@@ -226,7 +252,7 @@ class PytestRound(FixedRound):
         reports = list(self._between_tests.values())
         self._between_tests, self._test = {}, ""
         upcoming = {each["test"] for each in reports}
-        if self.ended or (not self._tests_begun and not self._collected_alike()):
+        if self.ended or self.leaving or (not self._tests_begun and not self._collected_alike()):
             self._end_pytest()
         elif upcoming == {None}:
             self._complete = True

@@ -85,6 +85,8 @@ class Spec:
     restarts: int = 0
     processes: int = 1
     launcher: str = "none"
+    mpirun: str | None = None
+    mpi_args: list[str] = field(default_factory=list)
     # Where commands run: the node's checkout, unless this names a folder ("." is the container's own).
     workdir: str | None = None
     # The folder within that in which the ranks start.

@@ -80,11 +80,14 @@ JOB_KEYS: dict[str, Schema] = {
     "restarts": integer("How often an elastic job may restart its ranks.", maximum=1000, default=3),
     "processes": integer("Ranks on each node. Default: the node's GPUs, else 1.", minimum=1, maximum=1024),
     "launcher": {
-        "enum": ["torchrun", "plain", "none"],
+        "enum": ["torchrun", "mpi", "plain", "none"],
         "default": "torchrun",
-        "description": "`plain` sets torchrun's variables without PyTorch. `none` runs once per node and sets no "
-        "rank variables, for code that starts its own workers. With `serve`, the default is `none`.",
+        "description": "`mpi` uses Open MPI's or MPICH's mpirun. `plain` sets torchrun's variables without PyTorch. "
+        "`none` runs once per node and sets no rank variables, for code that starts its own workers. "
+        "With `serve`, the default is `none`.",
     },
+    "mpirun": text("The program for `launcher: mpi`, by name or path. Default: `mpirun`, else `mpiexec`."),
+    "mpi-args": either("More options for mpirun. muster gives the hosts and the number of ranks.", *_ARGUMENTS),
     "python": text("The Python version of an environment that uv makes on each node."),
     "packages": listing("Requirements to install on each node."),
     "index-url": text("The package index for `packages`."),

@@ -17,7 +17,7 @@ from muster.jobfiles.fields import Document
 from muster.model.source import Map, Text, section
 
 _SCRIPTS = ("setup", "run", "runner", "serve", "ready")
-_ARGUMENTS = ("pytest", "pytest-args")
+_ARGUMENTS = ("pytest", "pytest-args", "mpi-args")
 _QUOTING = re.compile(r"""\\.|'[^']*(?:'|\Z)|"(?:\\.|[^"\\])*(?:"|\\?\Z)""", re.DOTALL)
 
 _AS_CODE = "could be read as code here, so it may hold only letters, digits, spaces and @%+=:,./_-"

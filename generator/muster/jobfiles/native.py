@@ -16,6 +16,7 @@ from muster.core.errors import BadInput, Place, Problem
 from muster.core.files import read_text
 from muster.core.paths import advice_on_missing, find_files, matching
 from muster.core.suggest import FENCE, MARKDOWN_FENCE, nearest
+from muster.jobfiles.mpi_options import mistake_in_options
 from muster.jobfiles.settings import read_nodes, read_settings, read_working_directory
 from muster.model.job import AgentJob, Job, Nodes, RunnerScript, Workload
 from muster.model.source import Map, locate, section, texts
@@ -26,7 +27,7 @@ _GITHUB_EXPRESSION = re.compile(r"\$\{\{\s*(secrets|github|env|vars|inputs)\.[^{
 _COMMENT = re.compile(r"^\s*#.*", re.MULTILINE)
 _LAUNCHER_COMMAND = re.compile(
     r"^ *(?:\w+=\S* +)*"
-    r"(torchrun|python[\d.]* -m torch\.distributed\.(?:run|launch)|accelerate launch|deepspeed|mpirun)\s",
+    r"(torchrun|python[\d.]* -m torch\.distributed\.(?:run|launch)|accelerate launch|deepspeed|mpirun|mpiexec)\s",
     re.MULTILINE,
 )
 _PYTEST_COMMAND = re.compile(r"(python[\d.]*\s+-m\s+)?pytest\s")
@@ -89,7 +90,7 @@ def conflicting_keys(source: Map, own: Map, *, has_file: bool) -> Iterator[Probl
     runs_pytest = "pytest" in source or "pytest-each" in source
     yield from _conflicts_of_services(source, own)
     if isinstance(source.get("nodes"), Map):
-        if source.get("launcher") in ("plain", "none"):
+        if source.get("launcher") in ("mpi", "plain", "none"):
             yield Problem("an elastic job needs `launcher: torchrun`", locate(source, "launcher"))
         if runs_pytest:
             message = "pytest needs the same ranks from start to end; give a fixed number, or use `run`"
@@ -106,11 +107,32 @@ def conflicting_keys(source: Map, own: Map, *, has_file: bool) -> Iterator[Probl
     for key in ("run", "runner", "serve", "ready"):
         if isinstance(script := source.get(key), str) and script and not _COMMENT.sub("", script).strip():
             yield Problem("holds no command, so the job would prove nothing", locate(source, key))
-    if not source.keys() & {"launcher", "serve"} and (found := _LAUNCHER_COMMAND.search(str(source.get("run", "")))):
-        message = f"each rank would start `{found[1]}` again; write `python SCRIPT`, or add `launcher: none`"
-        yield Problem(message, locate(source, "run"))
+    yield from _conflicts_of_launchers(source, own)
     if str(source.get("checkout")).lower() in ("false", "no", "off"):
         yield Problem("muster's own jobs always run in the checkout; remove this key", locate(source, "checkout"))
+
+
+def _conflicts_of_launchers(source: Map, own: Map) -> Iterator[Problem]:
+    launcher, found = source.get("launcher"), _LAUNCHER_COMMAND.search(str(source.get("run", "")))
+    by_default = launcher is None and "serve" not in source
+    # Released jobs may have `mpiexec` without a launcher, and only `mpirun` was refused.
+    if found and (launcher == "mpi" or (by_default and found[1] != "mpiexec")):
+        if found[1].startswith("mpi"):
+            advice = "write only its program, with `launcher: mpi`, or start it yourself with `launcher: none`"
+        else:
+            advice = f"write `python SCRIPT`, or {'add' if by_default else 'set'} `launcher: none`"
+        yield Problem(f"each rank would start `{found[1]}` again; {advice}", locate(source, "run"))
+    # In `defaults`, they may be meant for those of the suite's jobs or cells that have this launcher.
+    if launcher is None or (launcher != "mpi" and own is not source and "launcher" in own):
+        for key in (key for key in ("mpirun", "mpi-args") if key in own):
+            yield Problem("applies only with `launcher: mpi`", locate(source, key))
+
+
+def _mpi_args(keys: Mapping[str, Any], source: Map) -> tuple[str, ...]:
+    arguments = _arguments(keys, source, "mpi-args")
+    if problem := mistake_in_options(arguments):
+        raise BadInput(Problem(problem, locate(source, "mpi-args")))
+    return tuple(arguments)
 
 
 def _conflicts_of_services(source: Map, own: Map) -> Iterator[Problem]:
@@ -143,6 +165,8 @@ def _workload(folder: _Folder, keys: Mapping[str, Any], source: Map, nodes: Node
         launcher=_launcher(keys),
         processes=keys.get("processes"),
         restarts=keys.get("restarts", ELASTIC_RESTARTS) if nodes.elastic else 0,
+        mpirun=keys.get("mpirun"),
+        mpi_args=_mpi_args(keys, source),
         serve=keys.get("serve"),
         ready=keys.get("ready"),
     )

@@ -13,7 +13,7 @@ from muster.core.errors import BadInput, Place, Problem
 from muster.core.files import read_text
 from muster.core.paths import normalise
 
-LauncherName = Literal["torchrun", "plain", "none"]
+LauncherName = Literal["torchrun", "mpi", "plain", "none"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class AgentJob(Workload):
     # Per node. None: the node's GPUs, else 1.
     processes: int | None = None
     restarts: int = 0
+    mpirun: str | None = None
+    mpi_args: tuple[str, ...] = ()
     # Scripts. With a service on every node, only node 0 runs its role.
     serve: str | None = None
     ready: str | None = None
@@ -89,6 +91,8 @@ class AgentJob(Workload):
             restarts=self.restarts,
             processes=self.processes or gpus or 1,
             launcher=self.launcher,
+            mpirun=self.mpirun,
+            mpi_args=list(self.mpi_args),
             serve=self.serve,
             ready=self.ready,
         )

@@ -127,6 +127,7 @@ def proof_required(cell: Cell, spec: Spec) -> Submitted:
         gpus=cell.gpus,
         rehearsed=cell.rehearsed,
         strictness=dict(settings.checks),
+        launcher=spec.launcher,
         serves=bool(spec.serve),
     )
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from muster.agent.events import RankEnded
+from muster.agent.events import LaunchBroke, RankEnded
 from muster.agent.process import signal_of
 from muster.agent.stacks import readable_stack
 
@@ -90,6 +90,13 @@ def ended_on_a_lost_peer(exit_code: int, tail: str) -> bool:
 def raised_before_it_was_stopped(rank: RankEnded) -> bool:
     """Says whether a rank printed a traceback of its own last, and then hung on its way out."""
     return rank.stopped and _TRACEBACK in last_lines(rank.tail) and not lost_a_peer(0, rank.tail)
+
+
+def breaker(broke: LaunchBroke | None, ranks: Iterable[RankEnded], crashed: Collection[RankEnded]) -> RankEnded | None:
+    """Returns the rank that broke its launch, as by MPI_Abort, unless another's crash may have made it do so."""
+    found = next((each for each in ranks if broke and each.rank == broke.rank), None)
+    others = [each for each in crashed if each is not found and signal_of(each.exit_code)]
+    return None if others or (found and lost_a_peer(0, found.tail) and crashed) else found
 
 
 def ran_out_of_memory(rank: RankEnded) -> bool:

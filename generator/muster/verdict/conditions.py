@@ -14,6 +14,7 @@ from muster.verdict.findings import Cause, Finding
 
 _HIDES = "the command of {} replaces or ignores PYTHONPATH (keep `$PYTHONPATH` in it), which may hide its real work"
 _NO_AGENT = "runs without muster's agent"
+_FIX_OTHER_MPI = "Their MPI library is not the one that mpirun belongs to; name the right program with `mpirun`"
 _FIX_RAN = (
     f"{versions.VERSION_ADVICE}, and see that the command uses it "
     "(`uv run`, tox and conda have environments of their own)"
@@ -28,6 +29,8 @@ class _Rank:
     node: int
     group: str
     pythons: list[PythonRun] | None
+    # Its place in the MPI world, as its launcher saw it.
+    mpi: events.Membership | None = None
 
     @property
     def deciding(self) -> list[PythonRun]:
@@ -225,7 +228,7 @@ class Conditions:
             what = f"each of the {len(alone)} ranks was an MPI world of one, so they never met"
             if whole or self._job.has_controller:
                 return Finding.unproven(f"in one launch, {what}" if whole else what)
-            fix = "Start them with `mpirun` in `run`, under `launcher: none`"
+            fix = _FIX_OTHER_MPI if self._job.launcher == "mpi" else "Set `launcher: mpi`"
             return Finding.failed(Reason.RANKS_APART, f"{what}. {fix}")
         if whole:
             return Finding.proven(whole)
@@ -237,8 +240,13 @@ class Conditions:
 
 def _ranks(evidence: Evidence) -> Iterator[_Rank]:
     observed = {(each.group, each.rank): each.pythons for each in evidence.all(events.RankObserved)}
+    in_mpi = {
+        (each.group, each.rank): events.Membership(library="MPI", size=each.size, member=each.rank % each.size)
+        for each in evidence.all(events.MpiStarted)
+    }
     for start in evidence.deciding_ranks():
-        yield _Rank(f"rank {start.rank}", start.node, start.group, observed.get((start.group, start.rank)))
+        key = (start.group, start.rank)
+        yield _Rank(f"rank {start.rank}", start.node, start.group, observed.get(key), in_mpi.get(key))
     for service in evidence.all(events.ServiceEnded):
         # A service that has nothing to do with the project, such as a database, may run on whatever it likes.
         if any(each["work"] in ("project", "tests") or each["imported"] for each in service.pythons):
@@ -272,7 +280,9 @@ def _listed(claims: list[WantedVersion]) -> str:
 
 
 def _memberships(rank: _Rank) -> list[events.Membership]:
-    return [each for python in rank.pythons or [] for each in python["groups"]]
+    """Returns a rank's groups. The launcher's word on MPI counts only where the library itself was not asked."""
+    seen = [each for python in rank.pythons or [] for each in python["groups"]]
+    return [*seen, rank.mpi] if rank.mpi and not any(each["library"] == "MPI" for each in seen) else seen
 
 
 def _group_of_all(ranks: list[_Rank]) -> str | None:

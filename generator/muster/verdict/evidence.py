@@ -62,7 +62,13 @@ class Evidence:
         started = {each.rank for each in self.all(events.RankStarted) if each.group == group}
         ends = (each for each in self.all(events.RankEnded) if each.group == group)
         passed = {each.rank for each in ends if each.exit_code in codes and not each.stopped}
-        return started == passed == set(range(size))
+        return started == passed == set(range(size)) and not self.break_of(group)
+
+    def break_of(self, group: str) -> events.LaunchBroke | None:
+        """Returns the most telling report that the group's launch broke, if there is one."""
+        breaks = (each for each in self.all(events.LaunchBroke) if each.group == group)
+        # A daemon that has died also takes mpirun along, and the ranks' stubs before that.
+        return min(breaks, key=lambda each: (each.rank is None, each.secondary, not each.output), default=None)
 
     def passing_group(self) -> str | None:
         """Returns the first group in which all ranks passed, if there is one."""

@@ -51,9 +51,15 @@ def failure_of(evidence: Evidence, group: str) -> Cause | None:
     ranks = sorted((each for each in evidence.all(RankEnded) if each.group == group), key=lambda each: each.rank)
     failed = [each for each in ranks if each.exit_code != 0 and not each.stopped]
     stop = next((each.reason for each in evidence.all(events.GroupStopped) if each.group == group), None)
-    if not failed and stop is not Reason.EARLY_EXIT:
+    broke = evidence.break_of(group)
+    if not failed and not broke and stop not in (Reason.EARLY_EXIT, Reason.EXIT_CODE):
         return None
-    if suspects := [each for each in failed if not blame.lost_a_peer(each.exit_code, each.tail)]:
+    suspects = [each for each in failed if not blame.lost_a_peer(each.exit_code, each.tail)]
+    if breaker := blame.breaker(broke, ranks, suspects):
+        assert broke
+        excerpt = "\n\n".join(filter(None, [blame.last_lines(breaker.tail), blame.stacks([breaker])]))
+        return Cause(Reason.EXIT_CODE, broke.message, excerpt, (breaker.rank,), group)
+    if suspects:
         first, numbers = suspects[0], tuple(each.rank for each in suspects)
         if blame.ran_out_of_memory(first):
             reason, what = Reason.OUT_OF_MEMORY, "ran out of memory"
@@ -67,9 +73,14 @@ def failure_of(evidence: Evidence, group: str) -> Cause | None:
         message = f"{blame.named(numbers)} raised an exception, and then did not exit"
         return Cause(Reason.EXIT_CODE, message, blame.last_lines(hung[0].tail), numbers, group)
     of_the_others = blame.stacks(ranks) or (_tail_of(failed[0]) if failed else "")
-    if early := [each for each in ranks if each.exit_code == 0 and not each.stopped]:
+    early = [each for each in ranks if (each.exit_code == 0 and not each.stopped) or each.finalizing]
+    if broke and not (early and len(early) < len(ranks)):
+        excerpt = "\n\n".join(filter(None, [blame.last_lines(broke.output), of_the_others]))
+        return Cause(Reason.LAUNCHER, broke.message, excerpt, group=group)
+    if early:
         numbers = tuple(each.rank for each in early)
-        message = f"{blame.named(numbers)} exited with code 0 while the other ranks still needed it"
+        how = "came to its end in MPI_Finalize" if early[0].finalizing else "exited with code 0"
+        message = f"{blame.named(numbers)} {how} while the other ranks still needed it"
         excerpt = "\n\n".join(filter(None, [_tail_of(early[0]), of_the_others]))
         return Cause(Reason.EARLY_EXIT, message, excerpt, numbers, group)
     if not failed:

@@ -214,7 +214,8 @@ def _reported_by_ranks(evidence: Evidence) -> JudgedTests:
     for key, run in runs.items():
         ranks = range(sizes.get(run.group, 0)) if run.started or key in collected else run.reports
         stop = stops.get(key)
-        result = _judge(run, {rank: ended.get((run.group, rank)) for rank in {*ranks, *run.started}}, stop)
+        ends = {rank: ended.get((run.group, rank)) for rank in {*ranks, *run.started}}
+        result = _judge(run, ends, stop, evidence.break_of(run.group))
         if result.outcome == "failed":
             groups.add(run.group)
             if not (stop and stop.message in ended_the_job) or _own_failures(run):
@@ -247,7 +248,9 @@ def _own_failures(run: _TestRun) -> dict[int, TestReported]:
     return dict(sorted(own.items()))
 
 
-def _judge(run: _TestRun, ends: dict[int, RankEnded | None], stop: GroupStopped | None) -> TestResult:
+def _judge(
+    run: _TestRun, ends: dict[int, RankEnded | None], stop: GroupStopped | None, broke: events.LaunchBroke | None
+) -> TestResult:
     """Makes one result of all ranks' reports of a test. `ends` has the ranks that were to run it."""
     failed, skipped = run.with_outcome("failed"), run.with_outcome("skipped")
     unfinished = {rank: end for rank, end in sorted(ends.items()) if rank not in run.reports}
@@ -268,6 +271,9 @@ def _judge(run: _TestRun, ends: dict[int, RankEnded | None], stop: GroupStopped 
         if end and not end.stopped and not blame.lost_a_peer(end.exit_code, end.tail)
     }
     at_fault, message = _cause(run, own, crashed, list(unfinished), stop)
+    was_here = [end for rank, end in ends.items() if end and (stop or rank in unfinished)]
+    if broke and not own and (breaker := blame.breaker(broke, was_here, crashed.values())):
+        at_fault, message, crashed = [breaker.rank], broke.message, {breaker.rank: breaker}
     sections: dict[str, list[int]] = {}
     # The victims' tracebacks are shown only if nobody is known to be at fault.
     shown = own if own or at_fault else failed
@@ -303,6 +309,6 @@ def _cause(
     if failed := run.with_outcome("failed"):
         return [], next(iter(failed.values())).message
     if stop:
-        at_fault = unfinished if len(unfinished) < len(run.started) else []
+        at_fault = unfinished if len(unfinished) < len(run.started) and stop.reason is not Reason.LAUNCHER else []
         return at_fault, stop.message
     return [], f"no result came from {blame.named(unfinished)}"

@@ -22,6 +22,10 @@ with _imports.ImportIsolation():
     from collections.abc import Callable
     from types import FrameType, SimpleNamespace
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _SAVE_EVERY_SECONDS = 10
 _COLLECTIVES = ("distributed_c10d.py", "multihost_utils.py", os.path.join("jax", "_src", "distributed.py"))
 # Not as globals of their own, which freezegun would find and replace.
@@ -29,6 +33,8 @@ _unmocked = SimpleNamespace(now=time.monotonic, select=select.select, start_thre
 
 save_coverage: Callable[[bool], object] = lambda also_others: None  # noqa: E731
 _endings = SimpleNamespace(save_meanwhile=lambda: None, save_last=lambda: None)
+# Set once a rank of `launcher: mpi` has imported mpi4py.
+mpi_watch: Any = None
 
 
 def install(folder: str) -> None:
@@ -37,6 +43,13 @@ def install(folder: str) -> None:
     os.register_at_fork(after_in_child=lambda: _open_to_questions(folder))
     if settings := os.environ.get("MUSTER_COVERAGE"):
         _measure(folder, settings)
+
+
+def watch_mpi(mpi: object) -> None:
+    """Is called by muster_witness.py with the module mpi4py.MPI."""
+    global mpi_watch
+    if "MUSTER_MPI" in os.environ:
+        mpi_watch = importlib.import_module("muster_mpi").MpiWatch(mpi, os.environ["MUSTER_HOOK"])
 
 
 def _measure(folder: str, encoded: str) -> None:
@@ -90,7 +103,7 @@ def _answer(questions: int, answers: str, main_thread: int) -> None:
             if question == b"s":
                 _endings.save_last()
             # The very same frame shows that one call has lasted, where equal stacks could be a busy loop.
-            current = _collective_call(sys._current_frames().get(main_thread))
+            current = _lasting_call(sys._current_frames().get(main_thread))
             if current is None or current is not call:
                 call, since = current, _unmocked.now()
             _write(answers + ".part", f"{_unmocked.now() - since:.3f}")
@@ -103,6 +116,13 @@ def _write(path: str, text: str) -> None:
         posix.write(file, text.encode(errors="replace"))
     finally:
         posix.close(file)
+
+
+def _lasting_call(frame: FrameType | None) -> object:
+    found: object = _collective_call(frame)
+    with contextlib.suppress(Exception):
+        found = found or (mpi_watch and mpi_watch.lasting_call(frame))
+    return found
 
 
 def _collective_call(frame: FrameType | None) -> FrameType | None:

@@ -56,6 +56,12 @@ class Agent:
     def receive(self) -> Any:
         return self._decode(self._replies.readline().decode() or "{}")
 
+    def wait(self) -> Any:
+        """Returns the next reply. Another rank may still need this one's MPI to make progress before it comes."""
+        if mpi := getattr(sys.modules.get("muster_hook"), "mpi_watch", None):
+            mpi.wait_for(self._replies.fileno())
+        return self.receive()
+
     def show(self, text: str) -> None:
         self._console.write(text.encode(errors="replace"))
         self._console.flush()
@@ -84,7 +90,14 @@ class Lockstep:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: Any) -> Wrapper:
         self._settle_xdist(config.option)
+        self._settle_pytest_mpi(config.option)
         yield
+
+    def _settle_pytest_mpi(self, options: Any) -> None:
+        """Turns on the tests that pytest-mpi's `mpi` marks, which it would skip."""
+        if "MUSTER_MPI" in self._environment and not any(getattr(options, e, True) for e in ("with_mpi", "only_mpi")):
+            options.with_mpi = True
+            self._notice("pytest-mpi's --with-mpi was turned on, since the ranks run under MPI")
 
     def _settle_xdist(self, options: Any) -> None:
         """Turns xdist's workers off, unless they are how the job starts its own ranks."""
@@ -167,7 +180,7 @@ class Lockstep:
         self._agent.send(
             type="at-barrier", test=test, failure=self._results.last_failure, left_group=_left_torch_group()
         )
-        answer = self._agent.receive()
+        answer = self._agent.wait()
         if answer.get("own_store") and self._store_port:
             # torchrun's store keeps the addresses of a destroyed group, and the next group would read them.
             self._environment.update(TORCHELASTIC_USE_AGENT_STORE="False", MASTER_PORT=self._store_port)

@@ -249,6 +249,7 @@ class ImportWatcher:
         for name in ("Init", "Init_thread"):
             _call_after(mpi, name, note)
         atexit.register(_quietly, note)  # where a library has started MPI by itself
+        sys.modules["muster_hook"].watch_mpi(mpi)
 
 
 def _call_after(owner: object, name: str, note: Callable[[], None]) -> None:

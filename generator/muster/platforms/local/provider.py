@@ -18,7 +18,7 @@ from muster.model.provider import Access, Diagnosis, Node, Owned
 from muster.platforms.local.backend import LocalBackend, LocalJob, find_jobs
 
 _SHOWN = (
-    *("min_nodes", "max_nodes", "processes", "launcher", "python", "packages"),
+    *("min_nodes", "max_nodes", "processes", "launcher", "mpirun", "mpi_args", "python", "packages"),
     *("setup", "serve", "ready", "env", "timeout"),
 )
 

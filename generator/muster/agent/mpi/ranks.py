@@ -1,0 +1,96 @@
+"""Ties one rank to the stub that mpirun takes for it."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from ..events import MpiStarted
+from ..links import Link, Message
+from ..rank import NodeContext, Rank
+from .lines import open_line
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+# As C and Fortran compilers spell it among a program's symbols.
+_STARTS_MPI = re.compile(rb"\0(MPI_Init(_thread)?|mpi_init(_thread)?(_f08)?_)\0")
+_SEGMENT = re.compile(r"/dev/shm/(?:mpich_|sm_segment|vader_segment)\S+$", re.MULTILINE)
+
+
+def shared_memory_of(pids: Sequence[int]) -> Iterator[str]:
+    """Yields the files through which these processes talk to the other ranks. Only MPI_Finalize would remove them."""
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            yield from _SEGMENT.findall(Path(f"/proc/{pid}/maps").read_text(errors="replace"))
+
+
+class Listener(Protocol):
+    """Hears of what ends a whole launch."""
+
+    def aborted(self, rank: int) -> None: ...
+
+    def lost_stub(self, rank: int) -> None: ...
+
+
+class MpiRank:
+    """Reports how a rank joins and leaves its world.
+
+    The stub of a rank that passed exits, so that mpirun judges it as ever. That of a rank that failed stays: mpirun
+    would answer its end by killing the evidence.
+    """
+
+    def __init__(
+        self, context: NodeContext, group: str, number: int, stub: Link, env: Mapping[str, str], listener: Listener
+    ) -> None:
+        self._context, self._group, self._number, self._stub, self._listener = context, group, number, stub, listener
+        self._released = False
+        self.line = open_line(env, stub, self._on_join, lambda: listener.aborted(number))
+        stub.listen(self.line.hear, self._on_stub_closed)
+
+    def watch(self, rank: Rank) -> None:
+        """Tells node 0 when the rank waits in MPI_Finalize, where it stays until all the others come. Blocks."""
+        told = ""
+        while not rank.ended.wait(_SECONDS_BETWEEN_LOOKS):
+            if (state := rank.leaving()) != told:
+                self._tell({"type": "rank-leaving", "state": state})
+                told = state
+
+    def on_exit(self, passed: bool) -> None:
+        """Is called when the rank's process has ended, before anyone else hears of that."""
+        if passed:
+            self.close()
+        if not self.line.joined and self.line.sees_joining:
+            self._tell({"type": "rank-never-joined"})
+            if passed and self._names_mpi_program():
+                self._context.recorder.emit(MpiStarted(self._number, self._group, 1))
+        if passed:
+            self._stub.send({"exit_code": 0})
+
+    def close(self) -> None:
+        self._released = True
+        self.line.close()
+
+    def _on_join(self) -> None:
+        self._context.recorder.emit(MpiStarted(self._number, self._group, self._context.spec.world_size))
+        self._tell({"type": "rank-joined"})
+
+    def _on_stub_closed(self) -> None:
+        if not self._released:
+            self._listener.lost_stub(self._number)
+
+    def _names_mpi_program(self) -> bool:
+        """Says whether a command of the job is a compiled MPI program. One built for another MPI runs alone."""
+        script, workdir = self._context.spec.role().script or "", self._context.workdir
+        for word in re.findall(r"(?:^|[;&|]|\bexec )[ \t]*(?:\w+=\S* +)*([\w./+-]+)", script, re.MULTILINE):
+            program = shutil.which(workdir / word if "/" in word else word, path=self.line.env.get("PATH"))
+            with contextlib.suppress(OSError, ValueError), open(program or "", "rb") as file:
+                if _STARTS_MPI.search(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)):
+                    return True
+        return False
+
+    def _tell(self, message: Message) -> None:
+        self._context.tell({**message, "rank": self._number, "group": self._group})

@@ -194,7 +194,7 @@ def test_after_a_rank_has_left_the_others_are_stopped_only_if_all_are_stuck_in_a
     ("happens", "stop"),
     [
         (lambda job: job.conductor.lose(1), (Reason.NODE_LOST, "node 1 was lost")),
-        (lambda job: job.say(1, "launcher-failed"), (Reason.LAUNCHER, "torchrun gave up on node 1")),
+        (lambda job: job.say(1, "launcher-failed"), (Reason.LAUNCHER, "the launcher gave up on node 1")),
     ],
     ids=["lost", "launcher"],
 )

@@ -13,6 +13,7 @@ FROM_EXAMPLES = {
     "torchrun": [("ddp/tests/jobs/train.yml", None)],
     "Lightning": [("lightning/muster.yml", "torchrun"), ("lightning/muster.yml", "own-workers")],
     "JAX": [("jax/muster.yml", "jax")],
+    "MPI": [("mpi/muster.yml", "mpi")],
     "Ray": [("ray/muster.yml", "ray")],
     "Dask": [("dask/muster.yml", "dask")],
 }

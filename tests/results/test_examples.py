@@ -21,3 +21,10 @@ def test_jax_runs_in_two_processes(repo):
     assert [test["outcome"] for test in repo.result()["tests"]] == ["passed", "passed"]
     assert repo.result()["checks"]["world"]["state"] == "proven"
     assert "Coverage: 100%" in done.stderr
+
+
+def test_mpi_runs_in_four_processes_on_two_nodes(repo):
+    done = repo.copy_example("mpi").muster("run")
+    assert [test["outcome"] for test in repo.result()["tests"]] == ["passed", "passed"]
+    assert repo.result()["checks"]["world"]["state"] == "proven"
+    assert "Coverage: 100%" in done.stderr

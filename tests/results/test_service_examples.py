@@ -61,7 +61,7 @@ def test_ray_runs_tasks_and_actors_on_node_one(repo):
     added = {"words.py": THREADED_ACTOR, "tests/test_words.py": TEST_OF_THREADED_ACTOR}
     repo.write({name: repo.read(name) + text for name, text in added.items()})
 
-    run = repo.muster("run")
+    run = repo.start("run").wait(seconds=540)
 
     assert_all_ran_and_was_measured(repo, run, tests=3)
     assert_ray_was_guarded(repo)

@@ -102,7 +102,7 @@ def test_the_previews_spellings_mean_the_same(tmp_path):
             {"set": {"inputs.data": "/data"}},
         ),
         ({"command": "ls ${{inputs.data}}"}, "the file does not define it", {"set": {"inputs.data": "."}}),
-        ({"distribution": {"type": "mpi"}}, "no launcher for `mpi`", {"set": {"distribution.type": "pytorch"}}),
+        ({"distribution": {"type": "ray"}}, "no launcher for `ray`", {"set": {"distribution.type": "pytorch"}}),
         ({"resources": {"instance_count": 0}}, "at least 1", {"set": {"resources.instance_count": 1}}),
     ],
 )

@@ -16,7 +16,6 @@ FILES = sorted(each.relative_to(CORPUS / "jobs").as_posix() for each in CORPUS.g
 REFUSED = {
     "azureml-compute/instancetype": "an instance type",
     "azureml-compute/": "describes compute",
-    "azureml/command-mpi": "no launcher for `mpi`",
     "azureml/pipeline": "pipeline job",
     "azureml/sweep": "sweep job",
     "batchai/cluster": "cluster.json of Batch AI",
@@ -37,6 +36,7 @@ LIGHTNING = {
 }
 # {file: (what its refusal names, the keys that supply it)}
 INCOMPLETE = {
+    "azureml/command-mpi-horovod.yaml": ("Give `image`", {"image": "app:1"}),
     "azureml/command-pytorch.yaml": ("inputs.cifar", {"image": "app:1", "set": {"inputs.cifar": "/data"}}),
     "azureml/command-tensorflow.yaml": ("Give `image`", {"image": "app:1"}),
     "elasticjob/lightning-multi-nodes-gpu.yaml": ("{SHA}", {"replace": LIGHTNING, "with": "etcd.yml"}),
@@ -69,7 +69,7 @@ def test_it_renders_pinned_or_is_refused_for_its_reason(tmp_path, file):
     cell = corpus_cell(tmp_path, file, cure)
     assert cell.job.nodes.max == NODES.get(file.removesuffix(".yaml"), cell.job.nodes.max)
     if file.startswith("azureml/"):
-        assert (cell.job.nodes.max, cell.job.workload.launcher) == (2, "plain")
+        assert (cell.job.nodes.max, cell.job.workload.launcher) == (2, "mpi" if "mpi" in file else "plain")
         return
     documents = rendered(cell)
     assert json.dumps(SELECTOR)[1:-1] in json.dumps(documents)

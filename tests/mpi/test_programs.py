@@ -125,3 +125,14 @@ def test_keys_that_cannot_work_are_refused(repo, keys, complaint):
     write_job(repo, **{"run": "./program", "launcher": "mpi", **keys})
 
     assert complaint in repo.muster("plan", code=2).stderr
+
+
+def test_an_azure_ml_job_with_the_mpi_distribution_is_rehearsed(repo):
+    compile_program(repo, "mpich")
+    job = {"command": "./program pass", "environment": {"image": "unused"}, "resources": {"instance_count": 2}}
+    job["distribution"] = {"type": "mpi", "process_count_per_instance": 2}
+    repo.write({"job.yml": job, "muster.yml": {"suites": {"s": {"matrix": {"job": ["job.yml"]}}}}})
+
+    repo.muster("run")
+
+    assert log(repo, "rank-3") == "rank 3 of 4 on node 1\n"

@@ -162,7 +162,7 @@ FOREIGN_KEYS: dict[str, Schema] = {
     "args": listing("Arguments for a Python or shell script that is given as `job`.", STRING),
     "operator": {
         "type": "boolean",
-        "description": "Whether a PyTorchJob goes to its operator or runs as plain Jobs. "
+        "description": "Whether a PyTorchJob or an MPIJob goes to its operator, or runs without it. "
         "By default it goes to the operator where the cluster serves the kind.",
     },
     "unique-names": flag(

@@ -31,7 +31,7 @@ from muster.model.registry import known
 from muster.model.source import Map, Text, Value, items, walk, without_anchors
 
 _MERGED_KEYS = ("env", "secrets", "checkout", "coverage", "expect", "pod")
-_NATIVE_KEYS = ("working-directory", "serve", "ready")
+_NATIVE_KEYS = ("working-directory", "serve", "ready", "mpi-args")
 
 _INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
 
@@ -91,7 +91,9 @@ class JobReader:
         settings = replace(settings, working_directory=".")
         job = read_foreign(ForeignFile(root, file, parsed.text, keys, settings, nodes, expand, kinds, provider, risky))
         unused = "{} runs without the suite's `{}`, which applies only to muster's own job files."
-        return replace(job, notes=(*job.notes, *(unused.format(file, key) for key in _NATIVE_KEYS if key in keys)))
+        notes = tuple(unused.format(file, key) for key in _NATIVE_KEYS if key in keys)
+        fallback = job.fallback and replace(job.fallback, notes=job.fallback.notes + notes)
+        return replace(job, notes=job.notes + notes, fallback=fallback)
 
     def _file(self, file: str) -> _ParsedFile | BadInput:
         if file not in self._files:

@@ -201,6 +201,8 @@ class Job:
     notes: tuple[str, ...] = ()
     # Files and folders that it is made from, beside `file` and those that its commands name. For a suite's `paths`.
     code: tuple[str, ...] = ()
+    # What runs in its place on a cluster that lacks the operator for it.
+    fallback: Job | None = None
 
 
 @dataclass(frozen=True)

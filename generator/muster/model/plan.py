@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from muster.model.config import ClusterConfig, Combination, NodeType
 from muster.model.images import Build
@@ -29,6 +29,10 @@ class Cell:
     gpus: int = 0
     # The name under which the cluster is given the logins for `images`, if they need any.
     registry_logins: str | None = None
+
+    def as_fallback(self) -> Cell:
+        """Returns the cell as it runs on a cluster that lacks its job's operator."""
+        return replace(self, job=self.job.fallback or self.job)
 
 
 @dataclass(frozen=True)

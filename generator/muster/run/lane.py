@@ -69,7 +69,8 @@ class LaneRun:
 
     def remaining(self) -> list[Cell]:
         """Returns the cells that have no result yet. It is the first one's turn."""
-        return [cell for cell in self.lane.cells if cell.id in self.state.remaining]
+        cells = (cell for cell in self.lane.cells if cell.id in self.state.remaining)
+        return [cell.as_fallback() if cell.id in self.state.fallbacks else cell for cell in cells]
 
     def results_of(self, cell: Cell) -> Path:
         return self.state.out / cell.id

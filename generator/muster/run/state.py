@@ -64,6 +64,8 @@ class LaneState:
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     # {the key of what a cell needs: [path, size, sha256] of its payload}
     payloads: dict[str, tuple[str, int, str]] = field(default_factory=dict)
+    # The cells that run their job's `fallback`.
+    fallbacks: list[str] = field(default_factory=list)
     # {cell: {metric: its baseline, or why it has none}}, as they were before the lane's first job.
     baselines: dict[str, dict[str, float | str]] | None = None
 

@@ -50,9 +50,8 @@ def read_azureml_command(source: ForeignFile, document: Document) -> Job:
     folders = "".join(f'mkdir -p "$MUSTER_OUTPUT"/{shlex.quote(name)}\n' for name in document.get("outputs") or {})
     script = f"cd {shlex.quote(f'./{code}')}\nmkdir -p outputs\n{folders}{command}"
     launcher, processes = source.defaults.get("launcher", launcher), source.defaults.get("processes", processes)
-    return Job(
-        source.file, AgentJob((Role(nodes.max, script),), image, launcher, processes), nodes, settings, notes=notes
-    )
+    workload = AgentJob((Role(nodes.max, script),), image, launcher, processes, mpirun=source.defaults.get("mpirun"))
+    return Job(source.file, workload, nodes, settings, notes=notes)
 
 
 def _check_type(source: ForeignFile, document: Document) -> None:
@@ -158,6 +157,8 @@ def _distribute(
     if kind == "pytorch":
         in_preview = per_node("distribution.process_count")
         return "plain", _count(source, document, "distribution.process_count_per_instance", in_preview or 1), command
+    if kind == "mpi":
+        return "mpi", _count(source, document, "distribution.process_count_per_instance", 1), command
     if kind == "tensorflow":
         servers = _count(source, document, "distribution.parameter_server_count", 0)
         program = resources.files(__package__).joinpath("tensorflow_task.py").read_text(encoding="utf-8")
@@ -165,7 +166,9 @@ def _distribute(
         task = f"exec {python} -I -S -c {shlex.quote(program)} {servers} {shlex.quote(command)}"
         return "plain", per_node("distribution.worker_count"), task
     if kind:
-        message = f"muster has no launcher for `{kind}`. Use `pytorch`, `tensorflow` or none, or {_ON_THE_SERVICE}"
+        message = (
+            f"muster has no launcher for `{kind}`. Use `pytorch`, `mpi`, `tensorflow` or none, or {_ON_THE_SERVICE}"
+        )
         problems.append(Problem(message, Place(source.file, key="distribution.type")))
     return "none", 1, command
 

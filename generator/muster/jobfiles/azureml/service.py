@@ -31,7 +31,12 @@ class AzureMLJob(Workload):
 
     def can_be_rehearsed(self) -> bool:
         distribution = str(fields.get(self.document, "distribution.type", "")).lower()
-        return self.document.get("type", "command") == "command" and distribution in ("", "pytorch", "tensorflow")
+        return self.document.get("type", "command") == "command" and distribution in (
+            "",
+            "pytorch",
+            "mpi",
+            "tensorflow",
+        )
 
 
 def read_service_job(source: ForeignFile, document: Document) -> Job:

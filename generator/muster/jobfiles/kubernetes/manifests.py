@@ -15,6 +15,7 @@ from muster.jobfiles.fields import Document, section
 from muster.jobfiles.kubernetes import exports, plain, pods
 from muster.jobfiles.kubernetes.kinds import Kinds, kind_key, load_kinds
 from muster.jobfiles.kubernetes.layouts import layout_of
+from muster.jobfiles.kubernetes.mpi_job import MPI_JOB, without_operator
 from muster.jobfiles.kubernetes.names import name_of, names_left_in_text
 from muster.jobfiles.kubernetes.rehearsal import BATCH_JOB, rehearse
 from muster.model.job import Checkout, ForeignFile, Job, Nodes, Settings, Workload
@@ -41,9 +42,11 @@ class Manifests(Workload):
     unique_names: bool = True
     # Whether the jobs' commands run under muster's agent, which brings the checkout and returns files.
     wrapped: bool = False
+    # Why it has no fallback, for a kind that may have one. It is empty if it has.
+    obstacle: str | None = None
 
     def can_be_rehearsed(self) -> bool:
-        return not any(_needs_its_operator(each, self.kinds) for each in self.documents)
+        return self.obstacle == "" or not any(_needs_its_operator(each, self.kinds) for each in self.documents)
 
 
 def read_manifests(source: ForeignFile, parsed: list[Any]) -> Job:
@@ -70,12 +73,17 @@ def read_manifests(source: ForeignFile, parsed: list[Any]) -> Job:
     settings = _settings(source)
     needed = sum(layout_of(each, kinds).nodes(each) for each in jobs) or 1
     platform = known()[source.provider]
+    fallback, obstacle = None, None
+    if any(kind_key(each) == MPI_JOB for each in jobs):
+        fallback, obstacle = _mpi_job_without_operator(source, everything, kinds, settings)
     if not platform.needs_image:
-        return _rehearsal(source, everything, kinds, settings)
+        return fallback or _rehearsal(source, everything, kinds, settings)
     if not platform.is_kubernetes:
         raise source.refusal(
             f"a {jobs[0]['kind']} needs a Kubernetes cluster, and this node type's is {platform.title}"
         )
+    if fallback and source.defaults.get("operator") is False:
+        return fallback
     wrapped = any(
         (settings.checkout, settings.outputs, settings.junit, settings.setup, settings.python, settings.packages)
     )
@@ -92,11 +100,29 @@ def read_manifests(source: ForeignFile, parsed: list[Any]) -> Job:
         )
     return Job(
         source.file,
-        Manifests(tuple(everything), kinds, operator, unique, wrapped),
+        Manifests(tuple(everything), kinds, operator, unique, wrapped, obstacle),
         source.nodes or Nodes(needed, needed),
         settings,
         notes=tuple(notes),
+        fallback=None if operator else fallback,
     )
+
+
+def _mpi_job_without_operator(
+    source: ForeignFile, everything: list[Document], kinds: Kinds, settings: Settings
+) -> tuple[Job | None, str]:
+    """Returns the job that can stand for an MPIJob, or else why there is none. Raises BadInput if one is needed."""
+    rehearsed = not known()[source.provider].needs_image
+    try:
+        return without_operator(source, everything, kinds, settings, rehearsed=rehearsed), ""
+    except ValueError as error:
+        obstacle = (
+            f"muster cannot run this MPIJob without its operator, since {error}. "
+            "Change that, as with `set`, or write a job with `launcher: mpi`"
+        )
+        if rehearsed or source.defaults.get("operator") is False:
+            raise source.refusal(obstacle) from None
+        return None, obstacle
 
 
 def _named_documents(file: str, parsed: list[Any]) -> Iterator[Document]:
@@ -211,7 +237,7 @@ def _rehearsal(source: ForeignFile, everything: list[Document], kinds: Kinds, se
         if _needs_its_operator(document, kinds):
             raise source.refusal(
                 f"a {document['kind']} of {key[0]} needs {kinds[key].operator}, so it runs only on a node type of a "
-                "Kubernetes cluster. This machine can rehearse a batch Job, an ElasticJob or a PyTorchJob"
+                "Kubernetes cluster. This machine can rehearse a batch Job, an ElasticJob, a PyTorchJob or an MPIJob"
             )
         runnable += plain.as_plain_jobs(document, everything) if key in plain.CONVERTERS else [document]
     try:

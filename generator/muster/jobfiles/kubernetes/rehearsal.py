@@ -61,7 +61,7 @@ def rehearse(documents: Sequence[Document], kinds: Kinds) -> tuple[AgentJob, lis
             ignored.append(f"all but the first {at_once} of {pods} completions")
         for index in range(min(pods, at_once)):
             indexed = {"JOB_COMPLETION_INDEX": str(index)} if spec.get("completionMode") == "Indexed" else {}
-            env = _environment(container, indexed, f"{name_of(job)}-{index}", config_maps, ignored)
+            env = container_environment(container, indexed, f"{name_of(job)}-{index}", config_maps, ignored)
             roles.append(Role(1, script=_script(container, env)))
         parts = {"volumes": pod.get("volumes"), "init containers": pod.get("initContainers")}
         parts |= {"further containers": pod["containers"][1:], "resources": container.get("resources")}
@@ -73,7 +73,7 @@ def rehearse(documents: Sequence[Document], kinds: Kinds) -> tuple[AgentJob, lis
     return AgentJob(tuple(roles), launcher="plain", processes=1), [note]
 
 
-def _environment(
+def container_environment(
     container: Document, given: Mapping[str, str], pod: str, config_maps: Mapping[str, Document], ignored: list[str]
 ) -> dict[str, str]:
     """Returns the container's variables in the order of definition, which decides what a $(REFERENCE) can see.
@@ -112,9 +112,14 @@ def _script(container: Document, env: Mapping[str, str]) -> str:
             lines.append(f"export {name}={_shell_word(value, defined)}")
             defined.add(name)
     words = [str(each) for each in (*container["command"], *(container.get("args") or []))]
-    if workdir := str(container.get("workingDir", "")).rstrip("/"):
-        words = [re.sub(rf"(?<![\w./-]){re.escape(workdir)}(?![\w.-])", ".", each) for each in words]
+    words = [in_checkout(each, container.get("workingDir", "")) for each in words]
     return "\n".join([*lines, "exec " + " ".join(_shell_word(each, defined) for each in words)])
+
+
+def in_checkout(text: str, working_dir: str) -> str:
+    """Returns the text with the paths under a container's `workingDir` starting at the checkout instead."""
+    folder = str(working_dir).rstrip("/")
+    return re.sub(rf"(?<![\w./-]){re.escape(folder)}(?![\w.-])", ".", text) if folder else text
 
 
 def _shell_word(text: str, defined: set[str]) -> str:

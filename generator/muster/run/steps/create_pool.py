@@ -15,7 +15,7 @@ from muster.core.files import remove_path
 from muster.core.retry import Pending, polls, until_done, with_retries
 from muster.core.threads import in_background
 from muster.model.config import Config
-from muster.model.plan import Lane, Selection
+from muster.model.plan import Cell, Lane, Selection
 from muster.run import around_lanes
 from muster.run.deletion.by_tags import delete_older_jobs
 from muster.run.deletion.sweep import sweep_expired
@@ -47,7 +47,7 @@ def create_pool(run: LaneRun, *, wait: bool) -> None:
     until_done(lambda: run.provider.cluster.ensure(run.owner))
     around_lanes.ready_lane(run.state.root, run.lane, run.provider, run.state.context, run.owner)
     for cell in run.remaining():
-        with_retries(functools.partial(run.backend_for(cell).check, run.launch_of(cell)))
+        _check(run, cell)
     if known_run():
         one_for_each_place = {runs_on_runner(cell): cell for cell in run.remaining()}
         for cell in one_for_each_place.values():
@@ -63,6 +63,17 @@ def create_pool(run: LaneRun, *, wait: bool) -> None:
         await_pool(run)
     for sweep in sweeps:
         sweep.result()
+
+
+def _check(run: LaneRun, cell: Cell) -> None:
+    """Has the cluster check a cell's job. Where an operator is missing, it goes on to the job's fallback."""
+    try:
+        with_retries(functools.partial(run.backend_for(cell).check, run.launch_of(cell)))
+    except InfrastructureError as error:
+        if error.reason is not Reason.NO_OPERATOR or not cell.job.fallback:
+            raise
+        run.state.fallbacks.append(cell.id)
+        _check(run, cell.as_fallback())
 
 
 def pool_is_ready(run: LaneRun) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from muster.clients.kube.resources import Object
 from muster.core.ownership import JOB
+from muster.jobfiles.kubernetes.mpi_job import MpiWorkers
 from muster.model.backend import Launch
 from muster.model.job import AgentJob
 from muster.plan.worst_case import job_deadline
@@ -17,11 +18,41 @@ TIME_TO_LIVE = 600
 
 def render(launch: Launch) -> list[Object]:
     """Returns the launch's documents. The Job comes first, and owns the rest."""
-    return [_job(launch), *templates.claims(launch), _service(launch)]
+    written, others = _as_written(launch)
+    for each in others:
+        own, labels = templates.metadata(launch, each["metadata"]["name"]), each["metadata"].get("labels") or {}
+        each["metadata"] |= own | {"labels": labels | own["labels"]}
+    return [_job(launch, written), *others, *templates.claims(launch), _service(launch)]
 
 
-def _job(launch: Launch) -> Object:
-    nodes, template = launch.cell.job.nodes.max, _template(launch)
+def _as_written(launch: Launch) -> tuple[Object, list[Object]]:
+    """Returns the pod template and the further documents of the file that the job was made from, if it has any."""
+    workload = launch.cell.job.workload
+    if not isinstance(workload, MpiWorkers):
+        return {}, []
+    template, others = workload.named_for(launch.name, launch.cell.cluster.namespace)
+    # What muster's own pods do without, these have unless they say otherwise.
+    usual: Object = {"automountServiceAccountToken": True, "enableServiceLinks": True}
+    if not (workload.one_per_node and as_pod_placement(launch.placement).arriving):
+        usual["affinity"] = {
+            "podAntiAffinity": {
+                "requiredDuringSchedulingIgnoredDuringExecution": None,
+                "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": _apart(launch)}],
+            }
+        }
+    spec = template["spec"]
+    return {
+        **template,
+        "spec": usual | spec | {"affinity": usual.get("affinity", {}) | spec.get("affinity", {})},
+    }, others
+
+
+def _apart(launch: Launch) -> Object:
+    return {"labelSelector": {"matchLabels": {JOB: launch.name}}, "topologyKey": "kubernetes.io/hostname"}
+
+
+def _job(launch: Launch, written: Object) -> Object:
+    nodes, template = launch.cell.job.nodes.max, _template(launch, written)
     # A queue such as Kueue looks for its label on the Job.
     described = {"labels": dict(template["metadata"]["labels"]), "annotations": {"muster-cell": launch.cell.id}}
     return {
@@ -42,20 +73,19 @@ def _job(launch: Launch) -> Object:
     }
 
 
-def _template(launch: Launch) -> Object:
+def _template(launch: Launch, written: Object) -> Object:
     job, placement = launch.cell.job, as_pod_placement(launch.placement)
     assert isinstance(job.workload, AgentJob)
     container: Object = {"name": CONTAINER, "image": job.workload.image}
     if placement.gpus:
         container["resources"] = {"limits": {placement.gpu_resource: placement.gpus}}
-    apart = {"labelSelector": {"matchLabels": {JOB: launch.name}}, "topologyKey": "kubernetes.io/hostname"}
     spec: Object = {
         "restartPolicy": "Never",
         "subdomain": launch.name,
         "terminationGracePeriodSeconds": 5,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
+        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_apart(launch)]}},
         # Without the right to read nodes, this is how muster learns of one that died before its pod was ready.
         "tolerations": [
             {"key": f"node.kubernetes.io/{taint}", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
@@ -63,6 +93,8 @@ def _template(launch: Launch) -> Object:
         ],
         "containers": [container],
     }
+    first = templates.overlaid({"spec": spec}, written)
+    spec, container = first["spec"], first["spec"]["containers"][0]
     templates.pin(spec, placement)
     templates.run_agent(spec, container)
     templates.add_shared_memory(spec, container)
@@ -74,6 +106,7 @@ def _template(launch: Launch) -> Object:
         "karpenter.sh/do-not-disrupt": "true",
     }
     template = {"metadata": {"labels": dict(templates.NO_INJECTION_LABELS), "annotations": annotations}, "spec": spec}
+    template = templates.overlaid(template, {"metadata": first.get("metadata") or {}})
     template = templates.overlaid(template, job.settings.options.get("pod", {}))
     return templates.overlaid(template, {"metadata": {"labels": launch.tags}})
 

@@ -110,11 +110,12 @@ class Sender:
         resource = self._client.resource(document["apiVersion"], document["kind"])
         if resource is None:
             kind = rendered.kinds.get(kind_key(document))
-            raise InfrastructureError(
-                Reason.NO_OPERATOR,
-                f"the cluster does not serve {document['kind']} ({document['apiVersion']}). "
+            sentences = (
+                f"the cluster does not serve {document['kind']} ({document['apiVersion']})",
                 f"Install {kind.operator if kind else 'its operator'}",
+                manifests_of(self._launch).obstacle if kind else None,
             )
+            raise InfrastructureError(Reason.NO_OPERATOR, ". ".join(filter(None, sentences)))
         if not resource.namespaced:
             raise self._refusal(document, "belongs to the whole cluster, and a run stays in its namespace")
         if trial := fields.get(document, "spec.trialTemplate.trialSpec"):

@@ -342,3 +342,38 @@ def test_no_test_runs_if_the_ranks_collected_different_ones(collected, words):
     ((reason, message),) = job.faults()
     assert reason is Reason.TESTS_DIFFER and message.startswith(f"rank 1 collected {words} than rank 0")
     assert job.told("barrier-open") == [{"type": "barrier-open", "go": False}]
+
+
+def test_the_command_waits_until_every_service_has_started_and_is_ready():
+    job = Job(serve="x").launch().say(0, "service-started")
+    assert [order["type"] for order in job.orders] == ["serve"]
+
+    job.say(1, "service-started").at(1)
+    assert [order["type"] for order in job.orders] == ["serve", "await-readiness"]
+
+    (serve,), (launch,) = job.say(0, "service-ready").told("serve"), job.told("launch")
+    assert launch["spare_port"] == serve["spare_port"]
+
+
+def test_no_service_is_stopped_before_all_have_saved_and_one_that_had_died_still_counts():
+    job = Job(serve="x").launch().all_say("service-started").say(0, "service-ready").say(0, "rank-ended", passed=True)
+    job.say(0, "service-frozen").say(1, "service-ended", exit_code=-9)
+    assert job.told("end") == []
+
+    job.say(1, "service-frozen")
+
+    assert job.told("end") == [{"type": "end", "finished": False}]
+    assert job.faults() == [(Reason.SERVICE, "the service on node 1 was killed by SIGKILL while the command ran")]
+
+
+def test_ranks_that_have_passed_wait_for_the_word_of_mpirun():
+    job = Job().launch().say(0, "launcher-started").all_say("rank-ended", passed=True)
+    assert job.told("end") == []
+
+    assert job.say(0, "launcher-ended").told("end") == [{"type": "end", "finished": True}]
+
+
+def test_ranks_that_outlast_mpirun_are_stopped():
+    job = Job().launch().say(0, "launcher-started").say(0, "launcher-ended").at(LONG)
+
+    assert job.stops() == [(Reason.LAUNCHER, "the launcher ended before all of its ranks had")]

@@ -11,8 +11,9 @@ from collections.abc import Callable
 
 from .events import Event, Fault, Gathered, Launched, PeerLost
 from .links import Message, reserve_port
+from .pytest_rounds import PytestRound, Session
 from .reasons import Reason
-from .rounds import ElasticRound, FixedRound, Participants, PytestRound, Round, Session
+from .rounds import ElasticRound, FixedRound, Participants, Round
 from .serving import Serving
 from .spec import Spec
 

@@ -20,10 +20,11 @@ from muster.core.errors import BadInput, Problem
 from muster.core.files import read_text
 from muster.jobfiles import documents, unusable
 from muster.jobfiles.azureml.command import read_azureml_command
+from muster.jobfiles.conflicts import conflicting_keys
 from muster.jobfiles.filling import fill_job
 from muster.jobfiles.kubernetes.kinds import load_kinds
 from muster.jobfiles.kubernetes.manifests import read_manifests
-from muster.jobfiles.native import conflicting_keys, read_native
+from muster.jobfiles.native import read_native
 from muster.jobfiles.settings import read_nodes, read_settings
 from muster.model.config import Config
 from muster.model.job import ForeignFile, Job, Nodes, RunnerScript

@@ -21,6 +21,7 @@ _ANY_SOCKET = re.compile(r"ConnectionResetError|BrokenPipeError|\[Errno \d+\] (C
 _OUT_OF_MEMORY = re.compile(r"\b(OutOfMemoryError|MemoryError)\b|CUDA out of memory|RESOURCE_EXHAUSTED: Out of memory")
 # As pytest and unittest say it. torchrun's "train.py FAILED" follows any failure.
 _FAILED_TEST = re.compile(r"\bFAILED +\S|\b[1-9]\d* failed(,| in \d|$)|\bAssertionError\b", re.MULTILINE)
+_NAMED_TEST = re.compile(r"^(?:FAIL|ERROR): \w+ \(([\w.]+)\)|^FAILED (\S+::\S+)", re.MULTILINE)
 _NATIVE_STACK = re.compile(r"\s*(frame #|Exception raised from |$)")
 _TRACEBACK = "Traceback (most recent call last)"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
@@ -79,6 +80,12 @@ def lost_a_peer(exit_code: int, tail: str) -> bool:
 
 def shows_a_failed_test(tail: str) -> bool:
     return bool(_FAILED_TEST.search(tail))
+
+
+def failed_test_in(tail: str) -> str:
+    """Returns words on the first test that unittest or pytest lists as failed in this output, or nothing."""
+    found = _NAMED_TEST.search(tail)
+    return f"; its output reports that {found[1] or found[2]} failed" if found else ""
 
 
 def ended_on_a_lost_peer(exit_code: int, tail: str) -> bool:

@@ -58,7 +58,8 @@ def failure_of(evidence: Evidence, group: str) -> Cause | None:
     if breaker := blame.breaker(broke, ranks, suspects):
         assert broke
         excerpt = "\n\n".join(filter(None, [blame.last_lines(breaker.tail), blame.stacks([breaker])]))
-        return Cause(Reason.EXIT_CODE, broke.message, excerpt, (breaker.rank,), group)
+        message = broke.message + blame.failed_test_in(breaker.tail)
+        return Cause(Reason.EXIT_CODE, message, excerpt, (breaker.rank,), group)
     if suspects:
         first, numbers = suspects[0], tuple(each.rank for each in suspects)
         if blame.ran_out_of_memory(first):
@@ -66,7 +67,7 @@ def failure_of(evidence: Evidence, group: str) -> Cause | None:
         else:
             reason, what = Reason.EXIT_CODE, how_it_ended(first.exit_code)
         others = f"; {blame.named(numbers[1:])} failed too" if numbers[1:] else ""
-        message = f"rank {first.rank} (node {first.node}) {what}{others}"
+        message = f"rank {first.rank} (node {first.node}) {what}{blame.failed_test_in(first.tail)}{others}"
         return Cause(reason, message, blame.last_lines_of_crash(first.tail), numbers, group)
     if hung := [each for each in ranks if blame.raised_before_it_was_stopped(each)]:
         numbers = tuple(each.rank for each in hung)
@@ -81,6 +82,7 @@ def failure_of(evidence: Evidence, group: str) -> Cause | None:
         numbers = tuple(each.rank for each in early)
         how = "came to its end in MPI_Finalize" if early[0].finalizing else "exited with code 0"
         message = f"{blame.named(numbers)} {how} while the other ranks still needed it"
+        message += blame.failed_test_in(early[0].tail)
         excerpt = "\n\n".join(filter(None, [_tail_of(early[0]), of_the_others]))
         return Cause(Reason.EARLY_EXIT, message, excerpt, numbers, group)
     if not failed:

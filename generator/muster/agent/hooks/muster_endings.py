@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import os
 import posix  # tests mock the functions of `os`, and leave these alone
 import signal
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
 from select import POLLERR, poll
 from typing import Any
 
@@ -42,7 +42,7 @@ class Endings:
         if on_sigterm:
             self._earlier_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
         if "".join(getattr(sys, "argv", [])[:1]).endswith(_RAY_WORKER):
-            sys.meta_path.insert(0, _RayTasks(self._begin_task, self._end_task))
+            sys.meta_path.insert(0, importlib.import_module("muster_ray").RayTasks(self._begin_task, self._end_task))
 
     def save_meanwhile(self) -> None:
         """Saves for a process that goes on, perhaps after a signal that it has survived."""
@@ -138,46 +138,6 @@ class Endings:
                 finally:
                     posix.close(questions)
         return not posix.access(self._mark_path(pid), posix.F_OK)
-
-
-class _RayTasks:
-    """An import finder that has a Ray worker call `begin` and `end` around each task.
-
-    Ray ends an actor from C++, where no exit handler runs, and may do so as soon as the caller has its last result.
-    So a worker saves before it answers. Where Ray lacks these methods, the mark stays and names the gap.
-    """
-
-    def __init__(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
-        self._begin, self._end = begin, end
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == "ray._private.worker" else None
-        if spec:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                execute(module)
-                with contextlib.suppress(AttributeError):
-                    self._surround_tasks(module.Worker)
-
-            spec.loader.exec_module = exec_module
-        return spec  # type: ignore[no-any-return]
-
-    def _surround_tasks(self, worker: Any) -> None:
-        log_start, log_end = worker.record_task_log_start, worker.record_task_log_end
-
-        def start(*arguments: Any) -> None:
-            # With `max_concurrency` a task runs in a thread that C++ has made, which coverage knows nothing of.
-            if sys.gettrace() is None:
-                sys.settrace(getattr(sys.modules.get("threading"), "_trace_hook", None))
-            self._begin()
-            log_start(*arguments)
-
-        def end(*arguments: Any) -> None:
-            self._end()
-            log_end(*arguments)
-
-        worker.record_task_log_start, worker.record_task_log_end = start, end
 
 
 class _Replacement:

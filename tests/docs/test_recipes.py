@@ -73,7 +73,7 @@ def test_the_unittest_recipe_is_red_where_nothing_was_tested(repo):
             def test_sum(self): pass
         if os.environ["WAY"] != "no-main": unittest.main()
     """
-    job |= {"launcher": "plain", "env": {"WAY": "${{ matrix.way }}"}, "checks": {"world": "off"}}
+    job |= {"launcher": "plain", "processes": 2, "env": {"WAY": "${{ matrix.way }}"}, "checks": {"world": "off"}}
     suite = {"matrix": {"way": ["tested", "skipped", "no-main"]}, "defaults": job}
     repo.write({"muster.yml": {"suites": {"recipe": suite}}, "test_sum.py": script})
 

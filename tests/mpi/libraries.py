@@ -23,7 +23,8 @@ int main(int count, char **words) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Allreduce(&one, &size, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     printf("rank %d of %d on node %s\n", rank, size, getenv("MUSTER_NODE_RANK"));
-    fflush(stdout);
+    if (!strcmp(words[1], "self-abort")) MPI_Abort(MPI_COMM_SELF, 0);
+    if (!strcmp(words[1], "all-leave")) return 0;
     if (!strcmp(words[1], "all-abort")) { MPI_Abort(MPI_COMM_WORLD, 0); return 0; }
     if (rank == 1 && !strcmp(words[1], "crash")) raise(SIGSEGV);
     if (rank == 1 && !strcmp(words[1], "leave")) return 0;

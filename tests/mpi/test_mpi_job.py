@@ -44,18 +44,20 @@ def variables(**values):
         (["mpirun", "/pi"], (2, 4), "exec /pi", ()),
         (["mpiexec", "-n", "3", "./pi", "-n", "a b"], (1, 3), "exec ./pi -n 'a b'", ()),
         (["mpirun", "--np=2", "--map-by", "node", "pi"], (2, 1), "exec pi", ("--map-by", "node")),
+        (["mpirun", "-H", "a:3,b:3", "pi"], (2, 3), "exec pi", ()),
+        (["sh", "-ec", "mpirun sh -c 'echo $(hostname)'"], (2, 4), "set -e\nexec sh -c 'echo $(hostname)'", ()),
         (["mpirun", "-np", "$(RANKS)", "-N", "3", "pi"], (2, 3), "exec pi", ()),
         (
             "/opt/bin/mpirun --allow-run-as-root -np 16 -bind-to none -map-by slot -x RANKS -x A=1 -mca pml ob1 "
             "--mca plm_rsh_no_tree_spawn 1 --hostfile /etc/mpi/hostfile python t.py",
             (2, 8),
-            "export RANKS=6\nexport A=1\nexport OMPI_MCA_pml=ob1\nexec python t.py",
+            "export RANKS=6\nexec env A=1 OMPI_MCA_pml=ob1 python t.py",
             (),
         ),
         (
             ["bash", "-c", 'set -x # loud\nsleep 5; N=2\ncd /w && B=$N exec mpirun -n $N \\\n -ppn 1 ./t "$B" 2>&1\n'],
             (2, 1),
-            'N=2\ncd /w\nexport B=$N\nexec ./t "$B"',
+            'N=2\ncd /w || exit\nexec env B=$N ./t "$B"',
             (),
         ),
     ],
@@ -66,7 +68,7 @@ def test_the_launchers_line_gives_the_ranks(tmp_path, command, shape, script, op
 
     job = cell.job.fallback
     assert (job.nodes.max, job.workload.processes) == shape
-    assert (job.workload.roles[0].script, job.workload.mpi_args) == (script, options)
+    assert (job.workload.roles[0].script.replace("set +e\n", ""), job.workload.mpi_args) == (script, options)
     assert rehearsal(cell, RunContext("1", "7", "1", "")).endswith(" --local")
 
 
@@ -78,6 +80,9 @@ def test_the_launchers_line_gives_the_ranks(tmp_path, command, shape, script, op
         (["sh", "-c", "mpirun ./t; ./check"], "ends with `./check`"),
         (["sh", "-c", "mpirun ./t | grep OK"], "has a `|`"),
         (["sh", "-c", "mpirun -n $(nproc) ./t"], "`-n $(nproc)` is no number"),
+        (["sh", "-c", "OUT=$(mktemp -d); mpirun ./t $OUT"], "works out a value with $("),
+        (["sh", "-c", 'mpirun ./t "it\'s $RANDOM"'], "works out a value with $RANDOM"),
+        (["bash", "-c", 'mpirun ./t "$@"', "--", "a"], "passes arguments to its script"),
         (["mpirun", "-n", "6", "./t"], "6 ranks would not be the same number on each"),
         (["mpirun", "-n", "1", "a", ":", "-n", "1", "b"], "starts several programs"),
         (["mpirun", "--timeout", "5", "./t"], "does not know mpirun's `--timeout`"),
@@ -90,6 +95,17 @@ def test_one_that_needs_its_operator_says_why(tmp_path, command, why):
     for how in ({"local": True}, {"defaults": {"operator": False}}):
         with pytest.raises(BadInput, match=re.escape(why)):
             cell_of(tmp_path, job, **how)
+
+
+def test_a_variable_that_is_passed_on_may_come_from_a_config_map_or_a_secret(tmp_path):
+    sources = [{"configMapRef": {"name": "settings"}}, {"secretRef": {"name": "elsewhere"}}]
+    job = mpi_job(["mpirun", "-x", "STRICT", "-x", "TOKEN", "./t"], launcher={"envFrom": sources})
+    settings = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "settings"}, "data": {"STRICT": "1"}}
+
+    workload = cell_of(tmp_path, [job, settings], {"operator": False}).job.workload
+
+    assert workload.roles[0].script.startswith("export STRICT=1\n")
+    assert sources[1] in workload.named_for("run", None)[0]["spec"]["containers"][0]["envFrom"]
 
 
 def test_a_rehearsal_runs_in_the_checkout_and_names_the_rank(repo):

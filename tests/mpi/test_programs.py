@@ -1,7 +1,9 @@
 """`launcher: mpi` with `run`: compiled programs and mpi4py scripts, on this machine."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,9 @@ def test_a_compiled_program_passes_only_if_every_rank_ends_well(repo, mpi):
     assert found["pass"] == ("ok", None) and results["pass"]["checks"]["world"]["state"] == "proven"
     assert "[rank 1] rank 1 of 2 on node 1" in run.output
     assert found["crash"] == found["error"] == ("exit-code", 1)
+    assert "rank 1 of 2" in results["crash"]["excerpt"]
+    # This build of Open MPI 4 often loses its own message, also without muster.
+    assert "_Send" in results["error"]["excerpt"] or mpi == "openmpi4"
     assert found["leave"] in [("early-exit", 1), ("exit-code", 1)]
     assert "aborted, by MPI_Abort" in results["all-abort"]["message"]
     assert_nothing_left(repo)
@@ -57,6 +62,50 @@ def test_an_mpi4py_rank_that_leaves_is_named_although_it_hangs_in_finalize(repo)
     assert results["raises"]["excerpt"].endswith("ValueError: bad shard")
     assert '"main.py", line 9' in results["exits"]["excerpt"].split("Stack of rank 0")[1]
     assert {7, 8, 9} <= hit_lines(repo, "main.py")
+
+
+def test_under_mpich_an_abort_that_mpirun_never_hears_of_is_red_and_a_missing_finalize_is_not(repo):
+    compile_program(repo, "mpich")
+    matrix = ways(**{way: f"./program {way}" for way in ("self-abort", "all-leave")})
+    write_job(repo, matrix=matrix, run=RUN, coverage=False, launcher="mpi")
+
+    repo.muster("run", code=1)
+
+    results = results_by_way(repo)
+    assert (
+        "aborted" in results["self-abort"]["message"] and results["self-abort"]["checks"]["ranks"]["state"] == "failed"
+    )
+    assert (
+        results["all-leave"]["verdict"] == "passed"
+        and "without calling MPI_Finalize" in results["all-leave"]["notes"][0]
+    )
+
+
+def test_a_rank_can_spawn_processes(repo):
+    program = """
+        from mpi4py.futures import MPIPoolExecutor
+        if __name__ == "__main__":
+            with MPIPoolExecutor(1) as pool:
+                print(pool.submit(pow, 2, 5).result())
+    """
+    write_job(repo, program, nodes=1, coverage=False, launcher="mpi")
+
+    repo.muster("run")
+
+    assert log(repo, "rank-0") == "32\n"
+
+
+def test_a_cancelled_job_leaves_no_shared_memory(repo):
+    compile_program(repo, "mpich")
+    write_job(repo, run="./program wait", coverage=False, launcher="mpi")
+    run = repo.start("run")
+    run.wait_for_line(r"rank \d of 2", count=2)
+    maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in processes(repo))
+    segments = set(re.findall(r"/dev/shm/\S+$", maps, re.MULTILINE))
+
+    run.signal().wait(None)
+
+    assert segments and not any(map(os.path.exists, segments))
 
 
 def test_a_program_of_another_mpi_runs_as_worlds_of_one_which_is_red(repo):

@@ -377,3 +377,10 @@ def test_ranks_that_outlast_mpirun_are_stopped():
     job = Job().launch().say(0, "launcher-started").say(0, "launcher-ended").at(LONG)
 
     assert job.stops() == [(Reason.LAUNCHER, "the launcher ended before all of its ranks had")]
+
+
+def test_a_long_wait_for_a_rank_that_has_only_just_left_is_no_early_exit():
+    job = Job(nodes=3, grace=15).launch().say(2, "rank-ended", passed=True).at(100).say(1, "blocked", seconds=99)
+
+    assert job.say(0, "rank-ended", passed=True).at(101).stops() == []
+    assert [reason for reason, _ in job.at(116).stops()] == [Reason.EARLY_EXIT]

@@ -57,6 +57,16 @@ def test_node_1_answers():
     assert_nothing_left(repo)
 
 
+def test_expect_reads_the_services_logs_too(repo):
+    expect = {"logs": {"lacks": "CUDA error"}, "metrics": {"loss": {"log": r"loss (\S+)", "max": 1}}}
+    serve = 'echo "CUDA error, loss 9"; touch "$MUSTER_SHARED/$MUSTER_NODE_RANK"; sleep 1000'
+    write_job(repo, serve=serve, ready=READY.replace("-L", "-e"), shared=True, run="echo loss 0", expect=expect)
+
+    repo.muster("run", code=1)
+
+    assert "/CUDA error/" in repo.result()["message"] and repo.result()["metrics"]["loss"]["value"] == 9
+
+
 def test_a_service_that_dies_fails_the_job_with_its_last_lines_although_the_tests_pass(repo):
     tests = """
 def test_kills_it():

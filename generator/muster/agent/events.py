@@ -88,6 +88,7 @@ class Submitted(Event):
     # Every node runs a service.
     serves: bool = False
     launcher: str = ""
+    working_directory: str = "."
 
 
 @dataclass(frozen=True)
@@ -368,6 +369,14 @@ class LaunchBroke(Event):
 
 
 @dataclass(frozen=True)
+class LauncherSaid(Event):
+    """These are the last lines of a group's mpirun, before its ranks were killed. Open MPI explains errors there."""
+
+    group: str
+    output: str
+
+
+@dataclass(frozen=True)
 class ServiceEnded(Event):
     """A node's service is gone. It `outlasted` the command if it still ran when muster came to stop it.
 
@@ -379,6 +388,14 @@ class ServiceEnded(Event):
     tail: str = ""
     last_probe: str = ""
     pythons: list[PythonRun] = field(default_factory=list)
+
+    @property
+    def log(self) -> str:
+        return service_log(self.node)
+
+
+def service_log(node: int) -> str:
+    return f"logs/service-node-{node}.log"
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 from .events import Fault
 from .links import Link, Message, listen_on, serve
 from .preparation import python_of
 from .process import Process
-from .rank import Assignment, NodeContext, Rank
+from .rank import Assignment, NodeContext, Rank, Wiring
 from .reasons import Reason
 from .scripts import script
 from .threads import background, for_each
@@ -82,16 +82,10 @@ class Launcher:
         for_each(self.running(), Rank.kill)
 
     def _start_rank(
-        self,
-        number: int,
-        group: str,
-        world_size: int,
-        env: Mapping[str, str],
-        descriptors: Sequence[int] = (),
-        on_exit: Callable[[bool], None] = lambda _: None,
+        self, number: int, group: str, world_size: int, env: Mapping[str, str], wiring: Wiring | None = None
     ) -> Rank | None:
         session, done = self._order["session"], self._order["done"]
-        assignment = Assignment(number, group, world_size, next(_serials), env, session, done, descriptors, on_exit)
+        assignment = Assignment(number, group, world_size, next(_serials), env, session, done, wiring or Wiring())
         with self._lock:
             if self._closed:
                 return None

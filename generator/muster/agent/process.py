@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import tty
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from .threads import background, wait_until
 _TAIL_BYTES = 32 << 10
 # Linux no longer enforces this limit, and Python has no name for it.
 _RLIMIT_LOCKS = 10
+_MPI_SEGMENT = re.compile(rb"/dev/shm/(?:mpich_|sm_segment|vader_segment)\S+$", re.MULTILINE)
 
 
 def shell(script: str, env: Mapping[str, str]) -> list[str]:
@@ -40,7 +43,10 @@ def how_it_ended(exit_code: int) -> str:
 
 
 class Process:
-    """A child process in a session of its own. Its stdout and stderr both go to `on_output`."""
+    """A child process in a session of its own. Its stdout and stderr both go to `on_output`.
+
+    They are a pipe, or with `terminal` a pseudo-terminal, on which C and Fortran hold back no line.
+    """
 
     def __init__(
         self,
@@ -49,6 +55,7 @@ class Process:
         cwd: Path,
         on_output: Callable[[bytes], None],
         pass_fds: Sequence[int] = (),
+        terminal: bool = False,
     ) -> None:
         self._on_output = on_output
         self._tail = b""
@@ -56,17 +63,22 @@ class Process:
         # Through sh, a command that is missing is an exit code and a message like any other failure.
         if not shutil.which(argv[0], path=env.get("PATH")):
             argv = ["/bin/sh", "-c", 'exec "$@"', "sh", *argv]
-        self._child = subprocess.Popen(
-            argv,
-            env=env,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            pass_fds=pass_fds,
-        )
-        background(self._pump)
+        reading, writing = os.openpty() if terminal else os.pipe()
+        if terminal:
+            tty.setraw(writing)
+            env = {**env, "TERM": "dumb"}
+        with open(writing, "wb") as output:
+            self._child = subprocess.Popen(
+                argv,
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                pass_fds=pass_fds,
+            )
+        background(self._pump, reading)
 
     def wait(self) -> int:
         return self._child.wait()
@@ -97,13 +109,19 @@ class Process:
                     outside.append(pid)
         return outside
 
-    def _pump(self) -> None:
-        assert self._child.stdout
-        with self._child.stdout as pipe:
-            while data := os.read(pipe.fileno(), 1 << 18):
-                self._tail = (self._tail + data)[-_TAIL_BYTES:]
-                self._on_output(data)
+    def _pump(self, descriptor: int) -> None:
+        while data := _read_some(descriptor):
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            self._on_output(data)
+        os.close(descriptor)
         self._drained.set()
+
+
+def _read_some(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, 1 << 18)
+    except OSError:  # which is how a terminal ends
+        return b""
 
 
 def mark_descendants(variable: str, value: str) -> None:
@@ -170,6 +188,13 @@ def signal_each(pids: Sequence[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def remove_mpi_segments(pids: Sequence[int]) -> None:
+    """Removes the files in /dev/shm through which these processes talk MPI. Only MPI_Finalize would do that."""
+    for path in {each for pid in pids for each in _MPI_SEGMENT.findall(_read(str(pid), "maps"))}:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
 def kill_marked(variable: str, value: str) -> list[int]:
     """Kills all marked processes, and returns those that would not die.
 
@@ -178,6 +203,7 @@ def kill_marked(variable: str, value: str) -> list[int]:
 
     def none_left() -> bool:
         pids = marked(variable, value)
+        remove_mpi_segments(pids)
         for pid in pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 # The group holds those that have cleared their environment. To kill(2), groups 0 and 1 mean far more.

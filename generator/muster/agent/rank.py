@@ -55,11 +55,24 @@ class NodeContext:
 
 
 @dataclass(frozen=True)
+class Wiring:
+    """What a launcher attaches to a rank.
+
+    The rank inherits `descriptors`, and may write to a `terminal`. `on_exit` hears first of all whether it has passed,
+    and its last lines.
+    """
+
+    descriptors: Sequence[int] = ()
+    terminal: bool = False
+    on_exit: Callable[[bool, str], None] = lambda passed, tail: None
+
+
+@dataclass(frozen=True)
 class Assignment:
     """Which rank to start, and with what.
 
     `serial` is unique on the node. `session` says which argument list pytest runs, and `done` which tests it leaves
-    out. The rank inherits `descriptors`. `on_exit` hears first of all whether it has passed.
+    out.
     """
 
     rank: int
@@ -69,8 +82,7 @@ class Assignment:
     env: Mapping[str, str]
     session: int
     done: list[str]
-    descriptors: Sequence[int]
-    on_exit: Callable[[bool], None]
+    wiring: Wiring
 
 
 class Rank:
@@ -86,7 +98,7 @@ class Rank:
         self.ended = threading.Event()
         self.stopped = False
         self.channel: Link | None = None
-        self._on_exit = assignment.on_exit
+        self._on_exit = assignment.wiring.on_exit
         self._stack = ""
         self._finalizing = False
         self._inspecting = threading.Lock()
@@ -133,10 +145,11 @@ class Rank:
                 self._tell({"type": "blocked", "seconds": self._inspector.seconds_in_collective()})
 
     def _spawn(self, assignment: Assignment, on_output: Callable[[bytes], None]) -> Process:
-        role, workdir, inherited = self._context.spec.role(), self._context.workdir, assignment.descriptors
+        role, workdir, wiring = self._context.spec.role(), self._context.workdir, assignment.wiring
         env = self._inspector.environment(self._witness.environment(assignment.env))
         if role.pytest is None:
-            return Process(role.argv or shell(role.script or "", env), env, workdir, on_output, inherited)
+            command = role.argv or shell(role.script or "", env)
+            return Process(command, env, workdir, on_output, wiring.descriptors, wiring.terminal)
         ours, theirs = socket.socketpair()
         self.channel = Link(ours)
         alone, root = self._context.spec.launcher == "none", os.path.realpath(self._context.root)
@@ -149,7 +162,7 @@ class Rank:
         disabled = " ".join([*arguments, env.get("PYTEST_ADDOPTS", "")])
         command += [option for plugin, option in _PYTEST_OPTIONS.items() if f"no:{plugin}" not in disabled]
         with theirs:
-            return Process(command + arguments, env, workdir, on_output, [theirs.fileno(), *inherited])
+            return Process(command + arguments, env, workdir, on_output, [theirs.fileno(), *wiring.descriptors])
 
     def _hear_pytest(self, message: Message) -> None:
         kind = message.pop("type")
@@ -181,7 +194,7 @@ class Rank:
         if self.channel:
             self.channel.closed.wait(5)
             self.channel.hang_up()
-        self._on_exit(code == 0 and not self.stopped)
+        self._on_exit(code == 0 and not self.stopped, self._process.tail())
         self._context.recorder.emit(
             RankObserved(self._context.spec.position.node, self.number, self.group, self._witness.pythons())
         )

@@ -106,7 +106,9 @@ class FixedRound(Round):
         # A launcher that says when it starts, as mpirun does, has the last word on its ranks.
         self._launcher_runs = False
         self._all_ended_by = math.inf
-        self._any_failed = False
+        self._launcher_is_moot = False
+        self._absent: set[int] = set()
+        self._absent_since = self.clock()
 
     def absent(self) -> set[int]:
         """Returns the ranks that will join no collective that is under way."""
@@ -117,7 +119,7 @@ class FixedRound(Round):
         kind, rank = message["type"], message.get("rank", -1)
         if kind == "rank-ended":
             self.ended.add(rank)
-            self._any_failed |= not message["passed"]
+            self._launcher_is_moot |= not message["passed"]
             if not message["passed"]:
                 self.stop_after_grace(Reason.EXIT_CODE, f"rank {rank} failed")
         elif kind == "blocked":
@@ -130,12 +132,15 @@ class FixedRound(Round):
             (self._joined if kind == "rank-joined" else self._never_joined).add(rank)
             if self._joined and self._never_joined:
                 self.stop_after_grace(Reason.EARLY_EXIT, "the other ranks wait in MPI_Init for one that has left")
+        elif kind == "rank-unfinalized":
+            self._launcher_is_moot = True
+            self.stop_after_grace(Reason.EARLY_EXIT, f"rank {rank} exited without calling MPI_Finalize")
         elif kind == "launch-broke":
             self.stop(Reason.LAUNCHER, message["message"])
         elif kind in ("launcher-started", "launcher-ended"):
             self._launcher_runs = kind == "launcher-started"
             self._all_ended_by = math.inf if self._launcher_runs else self.clock() + _SECONDS_TO_HEAR_OF_ALL
-        self.over |= self.ended == self.all_ranks and (self._any_failed or not self._launcher_runs)
+        self.over |= self.ended == self.all_ranks and (self._launcher_is_moot or not self._launcher_runs)
 
     def tick(self) -> None:
         super().tick()
@@ -144,10 +149,14 @@ class FixedRound(Round):
         absent = self.absent()
         busy = self.all_ranks - absent
         now = self.clock()
+        if absent != self._absent:
+            self._absent, self._absent_since = set(absent), now
+        # A rank may have waited long for one that has only just done its part, and left.
+        waits = (min(self._blocked.get(rank, 0), now - self._absent_since) for rank in busy)
         if not absent or not busy or self.stopping:
             self._blocked.clear()
             self._next_poll = now + 0.5
-        elif all(self._blocked.get(rank, 0) >= max(self.spec.grace, 1) for rank in busy):
+        elif min(waits) >= max(self.spec.grace, 1):
             self.stop(Reason.EARLY_EXIT, "the other ranks wait in a collective for one that has left")
         elif now >= self._next_poll:
             self._next_poll = now + 1

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .events import Notice, ServiceEnded
+from .events import Notice, ServiceEnded, service_log
 from .inspection import Inspector
 from .process import Process, shell
 from .rank import NodeContext
@@ -36,7 +36,7 @@ class Service:
         self._outlasted = False
         self._probe: Process | None = None
         self._last_probe = ""
-        log, hooked = f"logs/service-node-{self._node}.log", self._inspector.environment(self._witness.environment(env))
+        log, hooked = service_log(self._node), self._inspector.environment(self._witness.environment(env))
         context.recorder.log(log, b"")
         self._process = Process(shell(script, env), hooked, context.root, lambda data: context.recorder.log(log, data))
         background(self._watch)

@@ -128,6 +128,7 @@ def proof_required(cell: Cell, spec: Spec) -> Submitted:
         rehearsed=cell.rehearsed,
         strictness=dict(settings.checks),
         launcher=spec.launcher,
+        working_directory=settings.working_directory,
         serves=bool(spec.serve),
     )
 

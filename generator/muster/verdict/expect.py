@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from muster.agent.events import ContainerStarted, ExpectationsRead, FilesGathered, LogCut, RankStarted
+from muster.agent.events import ContainerStarted, ExpectationsRead, FilesGathered, LogCut, RankStarted, ServiceEnded
 from muster.verdict.evidence import Evidence
 from muster.verdict.metrics import readings
 from muster.verdict.metrics.limits import Baseline, hold
@@ -135,11 +135,12 @@ def _compare_texts(expect: Mapping[str, Any], evidence: Evidence, nodes: Mapping
 
 
 def _logs(evidence: Evidence, nodes: Mapping[int, Path]) -> dict[str, list[_Subject]]:
-    """Returns the logs of the ranks that decide. In an elastic job, those of a rank's earlier rounds go with it."""
+    """Returns the logs of the services and the deciding ranks. An elastic rank's earlier rounds go with it."""
     cut = {(each.node, each.log) for each in evidence.all(LogCut)}
     holders = {each.rank: each.node for each in evidence.deciding_ranks()}
     logs = [(holders[each.rank], each.node, each.log) for each in evidence.all(RankStarted) if each.rank in holders]
     logs += [(each.node, each.node, each.log) for each in evidence.all(ContainerStarted)]
+    logs += [(each.node, each.node, each.log) for each in evidence.all(ServiceEnded)]
     by_node: dict[str, list[_Subject]] = {}
     for holder, node, log in sorted(set(logs)):
         doubt = "has lost lines, so it proves nothing" if (node, log) in cut else ""

@@ -114,6 +114,9 @@ def _notes(evidence: Evidence, cause: Cause, tests: JudgedTests, more: list[str]
         notes += unchecked_tests(evidence)
     if evidence.all(events.RankStarted) and (missing := evidence.started - evidence.collected):
         notes.append(f"the last output, coverage and files of {blame.named(missing, 'node')} did not arrive")
+    names_files = cause.reason is Reason.EXPECTATION or (cause.reason is Reason.NO_TESTS and evidence.job.junit)
+    if names_files and (folder := evidence.job.working_directory) != ".":
+        notes.append(f"paths under `expect` and `junit` start at the checkout's root, and not in {folder}")
     if cause.reason is not Reason.OK and blame.read_stale_addresses(cause.message + cause.excerpt):
         notes.append(
             "a process group that is made a second time can read the first one's addresses from torchrun's store; "

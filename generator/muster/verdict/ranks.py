@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from muster.agent import events
 from muster.agent.events import RankEnded
 from muster.agent.process import how_it_ended
@@ -35,6 +37,8 @@ def check_ranks(evidence: Evidence) -> Finding:
         if stops := [each for each in evidence.all(events.GroupStopped) if each.reason is Reason.TEST_FAILED]:
             return Finding.failed(Reason.EXIT_CODE, f"{blame.named(not_passed)} had to be stopped: {stops[0].message}")
         return Finding.failed(Reason.NO_EVIDENCE, f"{blame.named(not_passed)} failed or had to be stopped")
+    if broke := next(filter(None, (evidence.break_of(each.group) for each in starts)), None):
+        return Finding.failed(Reason.LAUNCHER, broke.message)
     if missing := nodes - (evidence.collected & {each.node for each in evidence.all(events.NodeEnded)}):
         return Finding.unproven(f"the results of {blame.named(missing, 'node')} did not arrive", Reason.NO_EVIDENCE)
     served = {each.node for each in evidence.all(events.ServiceEnded) if each.outlasted}
@@ -48,6 +52,14 @@ def check_ranks(evidence: Evidence) -> Finding:
 
 def failure_of(evidence: Evidence, group: str) -> Cause | None:
     """Returns why a group of ranks failed and which of them are at fault, or None if none failed by itself."""
+    cause = _failure_of_ranks(evidence, group)
+    said = blame.last_lines("".join(each.output for each in evidence.all(events.LauncherSaid) if each.group == group))
+    if cause and said not in cause.excerpt:
+        return replace(cause, excerpt=f"{cause.excerpt}\n\nLast lines of mpirun:\n{said}".lstrip())
+    return cause
+
+
+def _failure_of_ranks(evidence: Evidence, group: str) -> Cause | None:
     ranks = sorted((each for each in evidence.all(RankEnded) if each.group == group), key=lambda each: each.rank)
     failed = [each for each in ranks if each.exit_code != 0 and not each.stopped]
     stop = next((each.reason for each in evidence.all(events.GroupStopped) if each.group == group), None)
@@ -80,7 +92,7 @@ def failure_of(evidence: Evidence, group: str) -> Cause | None:
         return Cause(Reason.LAUNCHER, broke.message, excerpt, group=group)
     if early:
         numbers = tuple(each.rank for each in early)
-        how = "came to its end in MPI_Finalize" if early[0].finalizing else "exited with code 0"
+        how = "went into MPI_Finalize" if early[0].finalizing else "exited with code 0"
         message = f"{blame.named(numbers)} {how} while the other ranks still needed it"
         message += blame.failed_test_in(early[0].tail)
         excerpt = "\n\n".join(filter(None, [_tail_of(early[0]), of_the_others]))

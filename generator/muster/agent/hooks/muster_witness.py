@@ -249,6 +249,7 @@ class ImportWatcher:
         for name in ("Init", "Init_thread"):
             _call_after(mpi, name, note)
         atexit.register(_quietly, note)  # where a library has started MPI by itself
+        _quietly(self._look_at, sys.modules["__main__"])  # `python -m mpi4py` runs a script without importing it
         sys.modules["muster_hook"].watch_mpi(mpi)
 
 

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
+import re
 import shlex
 import signal
 import sys
 import threading
 from collections.abc import Mapping
 
-from ..events import Fault, LaunchBroke
+from ..events import Fault, LaunchBroke, LauncherSaid
 from ..launchers import Launcher
 from ..links import Link, Message, listen_on, serve
-from ..process import Process, how_it_ended, signal_of
-from ..rank import NodeContext
+from ..process import Process, how_it_ended, remove_mpi_segments, signal_of
+from ..rank import NodeContext, Wiring
 from ..reasons import Reason
 from ..scripts import script
 from ..threads import background, wait_until
 from . import mpirun
-from .ranks import MpiRank, shared_memory_of
+from .ranks import MpiRank
 
 _SECONDS_TO_CLEAN_UP = 3
 _SECONDS_TO_EXPLAIN = 5
@@ -71,11 +71,11 @@ class Mpi(Launcher):
             self._rsh_stubs[order["from"]].send({"exit_code": order["daemon_ended"]})
 
     def kill(self) -> None:
-        segments = {path for rank in self.running() for path in shared_memory_of(rank.processes())}
+        self.freeze()
+        remove_mpi_segments([pid for rank in self.running() for pid in rank.processes()])
+        if self._node == 0 and (said := "".join(each.tail() for each in self._helpers)):
+            self._context.recorder.emit(LauncherSaid(self._group, said))
         super().kill()
-        for path in segments:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
         self._killed.set()
         self._listener.close()
         for rank in self._mpi_ranks:
@@ -156,10 +156,10 @@ class Mpi(Launcher):
         self._mpi_ranks.append(rank)
         if hello["cpus"]:
             os.sched_setaffinity(0, hello["cpus"])  # only this thread's, from which the rank inherits its binding
-        line = rank.line
-        started = self._start_rank(
-            hello["rank"], self._group, self._spec.world_size, line.env, line.descriptors, rank.on_exit
-        )
+        # Open MPI gives each rank a terminal. Python has no need of one, and its tools would print differently.
+        terminal = hello["terminal"] and not re.search("python|pytest", self._spec.role().script or "")
+        wiring = Wiring(rank.line.descriptors, terminal, rank.on_exit)
+        started = self._start_rank(hello["rank"], self._group, self._spec.world_size, rank.line.env, wiring)
         if started:
             rank.watch(started)
 

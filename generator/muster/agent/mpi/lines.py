@@ -35,11 +35,16 @@ class Line:
         self.env = dict(env)
         self.descriptors: list[int] = []
         self.joined = False
+        # It has joined, and is known not to have called MPI_Finalize.
+        self.unfinalized = False
         self._on_join = on_join
         self._sockets: list[socket.socket] = []
 
     def hear(self, message: Message) -> None:
         """Takes a message from the rank's stub."""
+
+    def finish(self) -> None:
+        """Reads what a rank that has ended has left on the line."""
 
     def close(self) -> None:
         _close(self._sockets)
@@ -64,11 +69,10 @@ class PmiLine(Line):
         self.env["PMI_FD"] = str(self._theirs.fileno())
         self._passing = background(self._pass_on, stub, on_abort)
 
-    def close(self) -> None:
+    def finish(self) -> None:
         # MPICH's MPI_Abort waits for no answer, so it may still be on the line when its rank has exited with 0.
         _close([self._theirs])
         self._passing.join()
-        super().close()
 
     def hear(self, message: Message) -> None:
         with contextlib.suppress(OSError):
@@ -81,6 +85,7 @@ class PmiLine(Line):
         with contextlib.suppress(OSError):
             while data := self._ours.recv(_BLOCK):
                 self._join()
+                self.unfinalized = b"cmd=finalize" not in data
                 if _PMI_ABORT.search(data):
                     on_abort()
                 else:

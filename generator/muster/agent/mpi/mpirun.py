@@ -16,6 +16,7 @@ RSH = "muster-rsh"
 ABORTED = "aborted, by MPI_Abort or on a fatal error of MPI"
 # Inside a scheduler's allocation, mpirun would take that one's hosts.
 _SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "SGE_")
+_PER_NODE = re.compile(r"(?<=ppr:)\d+(?=:node)")
 _BLAMED = re.compile(r'exited due to process rank (\d+) with PID \d+ on node \S+ (exiting improperly|calling "abort")')
 
 
@@ -71,16 +72,21 @@ def command(spec: Spec, hosts: Sequence[str], env: Mapping[str, str], folder: Pa
     slots = ",".join(f"{host}:{spec.world_size // len(hosts)}" for host in hosts)
     if asked.returncode == 0 and "HYDRA" in version:
         options = ["-launcher", "rsh", "-launcher-exec", str(folder / RSH), "-rmk", "user", "-hosts", slots]
-        options += ["-localhost", spec.position.address, "-genvnone"]
+        options += ["-localhost", spec.position.address]
+        # Each node has its own variables. With -genvnone, MPI_Comm_spawn would fail.
+        for_program = ["-envnone"]
     elif asked.returncode == 0 and re.search("Open MPI|OpenRTE|PRRTE", version):
-        options = ["--host", slots]
+        options, for_program = ["--host", slots], []
     else:
         said = "\n".join(version.splitlines()[:3])
         raise NoMpirun(
             f"muster can use the mpirun of Open MPI and of MPICH, and {program} is neither, or is broken. "
             f"Name another with `mpirun`. Asked for its version, it said: {said}"
         )
-    return [program, *options, *spec.mpi_args, "-wdir", "/", "-n", str(spec.world_size)]
+    # Where several nodes are one host, that host has the ranks of them all.
+    merged = spec.nodes_with_ranks // len(hosts)
+    given = [_PER_NODE.sub(lambda found: str(int(found[0]) * merged), each) for each in spec.mpi_args]
+    return [program, *options, *given, *for_program, "-wdir", "/", "-n", str(spec.world_size)]
 
 
 def _find(named: str | None, env: Mapping[str, str], root: Path) -> str:

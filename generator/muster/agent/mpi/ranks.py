@@ -6,26 +6,19 @@ import contextlib
 import mmap
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Protocol
 
-from ..events import MpiStarted
+from ..events import MpiStarted, Notice
 from ..links import Link, Message
 from ..rank import NodeContext, Rank
 from .lines import open_line
 
 _SECONDS_BETWEEN_LOOKS = 0.25
+# On a communicator of one, MPICH's MPI_Abort prints this and exits, without a word to mpirun.
+_ABORTED_ALONE = "application called MPI_Abort("
 # As C and Fortran compilers spell it among a program's symbols.
 _STARTS_MPI = re.compile(rb"\0(MPI_Init(_thread)?|mpi_init(_thread)?(_f08)?_)\0")
-_SEGMENT = re.compile(r"/dev/shm/(?:mpich_|sm_segment|vader_segment)\S+$", re.MULTILINE)
-
-
-def shared_memory_of(pids: Sequence[int]) -> Iterator[str]:
-    """Yields the files through which these processes talk to the other ranks. Only MPI_Finalize would remove them."""
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            yield from _SEGMENT.findall(Path(f"/proc/{pid}/maps").read_text(errors="replace"))
 
 
 class Listener(Protocol):
@@ -59,15 +52,22 @@ class MpiRank:
                 self._tell({"type": "rank-leaving", "state": state})
                 told = state
 
-    def on_exit(self, passed: bool) -> None:
+    def on_exit(self, passed: bool, tail: str) -> None:
         """Is called when the rank's process has ended, before anyone else hears of that."""
         if passed:
-            self.close()
+            self.line.finish()
         if not self.line.joined and self.line.sees_joining:
             self._tell({"type": "rank-never-joined"})
             if passed and self._names_mpi_program():
                 self._context.recorder.emit(MpiStarted(self._number, self._group, 1))
-        if passed:
+        if self.line.unfinalized and _ABORTED_ALONE in tail:
+            self._listener.aborted(self._number)
+        elif passed and self.line.unfinalized:
+            # MPICH's mpirun would kill those ranks that are a moment later, and else pass. So it is not asked.
+            self._context.recorder.emit(Notice("a rank exited without calling MPI_Finalize"))
+            self._tell({"type": "rank-unfinalized"})
+        elif passed:
+            self.close()
             self._stub.send({"exit_code": 0})
 
     def close(self) -> None:
@@ -85,7 +85,7 @@ class MpiRank:
     def _names_mpi_program(self) -> bool:
         """Says whether a command of the job is a compiled MPI program. One built for another MPI runs alone."""
         script, workdir = self._context.spec.role().script or "", self._context.workdir
-        for word in re.findall(r"(?:^|[;&|]|\bexec )[ \t]*(?:\w+=\S* +)*([\w./+-]+)", script, re.MULTILINE):
+        for word in re.findall(r"(?:^|[;&|]|\bexec )[ \t]*(?:env +)?(?:\w+=\S* +)*([\w./+-]+)", script, re.MULTILINE):
             program = shutil.which(workdir / word if "/" in word else word, path=self.line.env.get("PATH"))
             with contextlib.suppress(OSError, ValueError), open(program or "", "rb") as file:
                 if _STARTS_MPI.search(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)):

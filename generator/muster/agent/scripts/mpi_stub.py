@@ -17,6 +17,7 @@ hello = {"token": settings["token"], "role": role, "arguments": sys.argv[2:]}
 if role == "rank":
     hello["rank"] = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
     hello["env"] = {name: value for name, value in os.environ.items() if settings["env"].get(name) != value}
+    hello["terminal"] = os.isatty(1)
     hello["cpus"] = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
     port = settings["ports_by_rank"][hello["rank"]] if settings["ports_by_rank"] else port
 agent = socket.create_connection(("127.0.0.1", port))

@@ -73,17 +73,13 @@ def without_operator(
     line = read_mpirun_line(script, variables)
     nodes, processes = _shape(job, line)
 
-    passed_on = _passed_on(job, launcher, line, script)
-    env = {entry["name"]: variables[entry["name"]] for entry in passed_on if entry["name"] in variables}
-    from_the_cluster = [entry for entry in passed_on if entry["name"] not in variables]
-    if from_the_cluster:
-        worker["env"] = [*(worker.get("env") or []), *from_the_cluster]
+    env = _pass_on(job, line, script, variables)
     if rehearsed:
         env = container_environment(worker, {}, f"{names.name_of(job)}-worker", config_maps, ignored) | env
         env = {name: value for name, value in env.items() if name not in ("PATH", "LD_LIBRARY_PATH")}
         settings = replace(settings, checkout=settings.checkout or Checkout())
     lines = [f"export {name}={shlex.quote(value)}" for name, value in env.items() if name.isidentifier()]
-    command = "\n".join([*line.before, f"exec {line.command}"])
+    command = line.rank_script()
     if folder := launcher.get("workingDir"):
         command = in_checkout(command, folder) if settings.checkout else f"cd {shlex.quote(folder)}\n{command}"
 
@@ -91,12 +87,13 @@ def without_operator(
     mpirun = source.defaults.get("mpirun") or (None if rehearsed else line.program)
     role = Role(nodes, "\n".join([*lines, command]))
     workload = AgentJob((role,), None, "mpi", processes, mpirun=mpirun, mpi_args=tuple(line.options))
-    note = f"The MPIJob runs as {nodes} node(s) of {processes} rank(s) under muster's own mpirun"
-    if rehearsed:
-        ignored += ["volumes"] if _template(job, "Worker")["spec"].get("volumes") else []
-        note += f". Ignored: {', '.join(dict.fromkeys(ignored))}, and the workers' command."
-    else:
-        note += ", with no launcher pod and without the workers' command."
+    ignored += ["volumes"] if _template(job, "Worker")["spec"].get("volumes") else []
+    note = (
+        f"{source.file} runs under muster's own mpirun, as {nodes} node(s) of {processes} rank(s). "
+        f"Each runs `{command.splitlines()[-1].removeprefix('exec ')}`. "
+        f"Ignored: {', '.join(dict.fromkeys([*(ignored if rehearsed else []), *_left_out(job)]))}."
+    )
+    if not rehearsed:
         workload = MpiWorkers(
             **vars(workload) | {"image": worker.get("image")},
             documents=(job, *others),
@@ -124,14 +121,19 @@ def _script(launcher: Document, variables: Mapping[str, str]) -> str:
     if not written:
         raise ValueError("its launcher's command is left to the image")
     words = [re.sub(r"\$\$|\$\((\w+)\)", as_by_kubelet, str(each)) for each in written]
-    is_script = PurePosixPath(words[0]).name in SHELLS and find_script_index(words) == len(words) - 1
-    return words[-1] if is_script else shlex.join(words)
+    at = find_script_index(words) if PurePosixPath(words[0]).name in SHELLS else None
+    if at is None:
+        return shlex.join(words)
+    if words[at + 1 :]:
+        raise ValueError("its launcher passes arguments to its script")
+    return f"set {' '.join(words[1:at])}\n{words[at]}"
 
 
 def _shape(job: Document, line: MpirunLine) -> tuple[int, int]:
     """Returns how many workers get ranks, and how many each gets. mpirun fills one's slots before the next one's."""
     workers = whole_number(job, "spec.mpiReplicaSpecs.Worker.replicas", 1)
     workers += bool(fields.get(job, "spec.runLauncherAsWorker"))
+    workers = min(workers, line.hosts or workers)
     slots = line.per_node or whole_number(job, "spec.slotsPerWorker", 1)
     if not (workers and slots):
         raise ValueError("it has no worker with a slot")
@@ -143,9 +145,29 @@ def _shape(job: Document, line: MpirunLine) -> tuple[int, int]:
     return nodes, ranks // nodes
 
 
-def _passed_on(job: Document, launcher: Document, line: MpirunLine, script: str) -> list[Document]:
-    """Returns those of the launcher's variables that the ranks or their command see. MPICH passes all of them on."""
+def _pass_on(job: Document, line: MpirunLine, script: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns those of the launcher's `variables` that the ranks or their command see. MPICH passes all of them on.
+
+    Those whose values only the cluster has are added to the Worker.
+    """
+    launcher, worker = (_template(job, role)["spec"]["containers"][0] for role in ("Launcher", "Worker"))
     everything = fields.get(job, "spec.mpiImplementation", "OpenMPI") != "OpenMPI"
     named = line.forwarded | set(re.findall(r"\$\{?(\w+)", script))
-    entries = launcher.get("env") or []
-    return [each for each in entries if everything or each["name"] in named or each["name"].startswith("OMPI_MCA_")]
+
+    def is_passed(name: str) -> bool:
+        return everything or name in named or name.startswith("OMPI_MCA_")
+
+    entries = [each for each in launcher.get("env") or [] if is_passed(each["name"]) and each["name"] not in variables]
+    sources = launcher.get("envFrom") if everything or named - variables.keys() else None
+    for key, added in {"env": entries, "envFrom": sources}.items():
+        if added:
+            worker[key] = [*(worker.get(key) or []), *added]
+    return {name: value for name, value in variables.items() if is_passed(name)}
+
+
+def _left_out(job: Document) -> list[str]:
+    """Names what the file has beside its ranks, and what does not run without the operator."""
+    pod = _template(job, "Launcher")["spec"]
+    parts = {"init containers": pod.get("initContainers"), "further containers": pod["containers"][1:]}
+    parts["volumes"] = pod.get("volumes")
+    return ["the workers' command", *(f"the launcher's {name}" for name, value in parts.items() if value)]

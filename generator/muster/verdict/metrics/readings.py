@@ -53,6 +53,7 @@ def _deciding_logs(evidence: Evidence) -> dict[str, tuple[int, str]]:
     """Returns {rank or container: (node, log)}. What an abandoned round or a replaced pod printed is not the result."""
     ranks = sorted(evidence.deciding_ranks(), key=lambda each: (each.rank, each.time))
     logs = {f"rank {each.rank}": (each.node, each.log) for each in ranks}
+    logs |= {f"the service on node {each.node}": (each.node, each.log) for each in evidence.all(events.ServiceEnded)}
     starts = evidence.all(events.ContainerStarted)
     ends = {(each.node, each.name): each for each in evidence.all(events.ContainerEnded)}
     excused = {key for key, each in ends.items() if each.exit_code and each.tolerated}

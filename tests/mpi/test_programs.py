@@ -151,6 +151,18 @@ def test_an_mpirun_that_cannot_start_ends_the_job_at_once(repo, keys, complaint)
     assert repo.result()["reason"] == "launcher" and complaint in repo.result()["message"]
 
 
+@pytest.mark.cluster
+def test_an_mpirun_that_starts_no_rank_is_not_waited_for(repo):
+    stuck = '#!/bin/sh\n[ "$1" != --version ] || exec mpirun --version\necho waiting for daemons; exec sleep 1000\n'
+    write_job(repo, files={"stuck": stuck}, run="true", launcher="mpi", mpirun="./stuck", start_timeout="8s", nodes=1)
+
+    repo.muster("run", code=1)
+
+    assert repo.result()["message"] == "mpirun had started no rank on node 0 after `start-timeout` (8s)"
+    assert repo.result()["excerpt"] == "waiting for daemons\n"
+    assert_nothing_left(repo)
+
+
 def test_mpi_args_reach_mpirun_and_its_binding_reaches_the_rank(repo):
     program = "import os; print(os.environ['GIVEN'], os.environ['MUSTER_PROCESSES'], len(os.sched_getaffinity(0)))"
     write_job(repo, program, launcher="mpi", mpi_args="-genv GIVEN 'a b' -bind-to hwthread", processes=2)

@@ -45,8 +45,8 @@ class Serving:
             self._fail(f"the service on node {node} {how_it_ended(message['exit_code'])} {when}{advice}", node)
 
     def tick(self) -> None:
-        if not self.ready and self._clock() - self._began >= self._spec.ready_timeout:
-            self._fail(f"`ready` did not succeed within `start-timeout` ({self._spec.ready_timeout:g}s)", 0)
+        if not self.ready and self._clock() - self._began >= self._spec.launch_timeout:
+            self._fail(f"`ready` did not succeed within `start-timeout` ({self._spec.launch_timeout:g}s)", 0)
 
     def freeze(self, with_stacks: bool) -> bool:
         """Has every service save its coverage, and returns whether all have. It is called until they have.

@@ -94,7 +94,6 @@ class Spec:
     # The script that every node runs for the whole job, and the one that tells node 0 when the ranks can start.
     serve: str | None = None
     ready: str | None = None
-    ready_timeout: float = 900
     env: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     setup: str | None = None
@@ -119,6 +118,8 @@ class Spec:
     # Copy the start of each log to the agent's stdout, for whoever reads the platform's own log.
     echo: bool = False
     start_timeout: float = 900
+    # How long `ready` or mpirun may take before the ranks start.
+    launch_timeout: float = 900
     timeout: float = 1800
     silence_timeout: float | None = None
     test_timeout: float | None = None

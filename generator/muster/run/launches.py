@@ -99,7 +99,7 @@ def agent_spec(cell: Cell, token: str, root: Path) -> Spec:
         outputs=list(settings.outputs),
         # Later than the supervisor's own, which knows what the platform is waiting for.
         start_timeout=2 * settings.start_timeout + 30,
-        ready_timeout=settings.start_timeout,
+        launch_timeout=settings.start_timeout,
         timeout=settings.timeout,
         silence_timeout=settings.silence_timeout,
         test_timeout=settings.test_timeout,

@@ -57,6 +57,7 @@ class Mpi(Launcher):
         if self._node == 0:
             self._tell({"type": "launcher-started"})
         self._send(0, {"listens": self._listener.getsockname()[1]})
+        background(self._await_first_rank)
 
     def hear(self, order: Message) -> None:
         if self._closed or order["group"] != self._group:
@@ -91,6 +92,13 @@ class Mpi(Launcher):
     def _write_stub_settings(self, ports_by_rank: list[int]) -> None:
         settings = {"token": self._spec.token, "port": self._listener.getsockname()[1], "env": self._helper_env}
         (self._folder / "stubs.json").write_text(json.dumps({**settings, "ports_by_rank": ports_by_rank}))
+
+    def _await_first_rank(self) -> None:
+        """Ends the job if no rank comes. mpirun waits for ever for a daemon that cannot reach it."""
+        seconds = self._spec.launch_timeout
+        if not self._killed.wait(seconds) and not self.ranks:
+            message = f"mpirun had started no rank on node {self._node} after `start-timeout` ({seconds:g}s)"
+            self._give_up(message, "".join(each.tail() for each in self._helpers))
 
     def _run_mpirun(self) -> None:
         spec = self._spec

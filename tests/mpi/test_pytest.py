@@ -95,6 +95,30 @@ def test_skipped_on_one():
     assert_nothing_left(repo)
 
 
+def test_mpi4py_looks_as_ever_and_a_label_with_the_rank_is_no_part_of_a_tests_id(repo):
+    conftest = """
+        import pytest
+        from mpi4py import MPI
+        pytest.Function.nodeid = property(lambda item: f"{pytest.Item.nodeid.fget(item)}[Rank {MPI.COMM_WORLD.rank}]")
+    """
+    source = """
+import pickle
+def test_fails_on_one(): assert world.rank == 0
+@pytest.mark.parametrize("name", ["Init", "Init_thread", "Finalize"])
+def test_wrapped(name):
+    function = getattr(MPI, name)
+    assert (function.__module__, function.__name__) == ("mpi4py.MPI", name) and "MPI" in function.__doc__
+    assert pickle.loads(pickle.dumps(function)) is function
+"""
+    files = {"conftest.py": conftest, "test_it.py": HEADER + source}
+    write_job(repo, files=files, pytest="test_it.py", launcher="mpi", coverage=False)
+
+    repo.muster("run", code=1)
+
+    wrapped = {f"test_wrapped[{name}]": ("passed", []) for name in ("Init", "Init_thread", "Finalize")}
+    assert outcomes(repo.result()) == {"test_fails_on_one": ("failed", [1]), **wrapped}
+
+
 def run_with_plugin(repo, plugin, source, **job):
     env = {"PYTHONPATH": str(installed(TOOLS / plugin))}
     write_job(repo, files={"test_it.py": HEADER + source}, launcher="mpi", env=env, coverage=False, **job)

@@ -114,6 +114,8 @@ class PytestRound(FixedRound):
         lines = difflib.unified_diff(first, self._collected[other], "rank 0", f"rank {other}", n=1, lineterm="")
         what = "the same tests in another order" if sorted(first) == sorted(self._collected[other]) else "other tests"
         message = f"rank {other} collected {what} than rank 0. Tests and their parameters must not depend on the rank"
-        excerpt = "\n".join(itertools.islice(lines, 60))
+        # Some of each kind of line, since all that rank 0 has may come before any that the other has.
+        shown = {mark: itertools.count() for mark in "-+ @"}
+        excerpt = "\n".join(line for line in lines if next(shown[line[0]]) < 10)
         self.emit(Fault(Reason.TESTS_DIFFER, message + " or on chance", excerpt=excerpt))
         return False

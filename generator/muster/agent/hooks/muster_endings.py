@@ -145,6 +145,7 @@ class _Replacement:
 
     def __init__(self, name: str, around: Callable[..., Any]) -> None:
         self.__module__, self.__name__, self.__wrapped__, self._around = "os", name, getattr(os, name), around
+        self.__doc__ = self.__wrapped__.__doc__
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._around(self.__wrapped__, *arguments, **options)

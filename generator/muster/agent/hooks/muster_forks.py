@@ -17,6 +17,7 @@ def install() -> None:
             warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
             return real_fork()
 
+    fork.__module__, fork.__qualname__, fork.__doc__ = "os", "fork", real_fork.__doc__
     os.fork = fork
 
 

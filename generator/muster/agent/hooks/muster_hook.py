@@ -49,7 +49,8 @@ def watch_mpi(mpi: object) -> None:
     """Is called by muster_witness.py with the module mpi4py.MPI."""
     global mpi_watch
     if "MUSTER_MPI" in os.environ:
-        mpi_watch = importlib.import_module("muster_mpi").MpiWatch(mpi, os.environ["MUSTER_HOOK"])
+        with _imports.ImportIsolation():
+            mpi_watch = importlib.import_module("muster_mpi").MpiWatch(mpi, os.environ["MUSTER_HOOK"])
 
 
 def _measure(folder: str, encoded: str) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import importlib
 import posix  # tests mock the functions of `os`, and leave these alone
 import sys
@@ -29,7 +30,8 @@ class MpiWatch:
 
     def __init__(self, mpi: Any, folder: str) -> None:
         self._mpi, self._folder, self._pid = mpi, folder, posix.getpid()
-        self._finalize, mpi.Finalize = mpi.Finalize, self._finalize_watched
+        self._finalize = mpi.Finalize
+        mpi.Finalize = functools.wraps(mpi.Finalize)(lambda: self._finalize_watched())
         self._call: object = None
         self._moved, self._callback = True, None
         self._looked_at = self._spent = 0.0

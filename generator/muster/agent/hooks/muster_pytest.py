@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from typing import Any
 import pytest
 
 _MAX_TEXT = 40_000
+_RANK_LABEL = re.compile(r"(rank|proc\w*)[\W_]*\d", re.IGNORECASE)
 
 Wrapper = Generator[None, Any, None]
 
@@ -45,6 +47,8 @@ class Agent:
         folders = {f"{root}/": "", root: ".", os.environ["MUSTER_NODE_FOLDER"]: "$MUSTER_NODE_FOLDER"}
         folders = {folder: short for folder, short in folders.items() if folder.strip("/")}
         self._folders = folders | {folder.encode("unicode_escape").decode(): short for folder, short in folders.items()}
+        # {an id to which the project has added the rank's number: the id without it}
+        self._unlabelled: dict[str, str] = {}
         # What earlier launches of this session have run. An id counts as often as it was collected.
         self.done = Counter(self.orders["done"])
 
@@ -68,9 +72,16 @@ class Agent:
 
     def short(self, text: str) -> str:
         """Returns a test's id or a path as it is on every node."""
+        text = self._unlabelled.get(text, text)
         for folder, short in self._folders.items():
             text = text.replace(folder, short)
         return text
+
+    def note_rank_label(self, item: Any) -> None:
+        """Notes a label such as "[Rank 1]" that a conftest has put on a test's id, which is no part of the test."""
+        plain = f"{item.parent.nodeid}::{item.name}"
+        if plain in item.nodeid and _RANK_LABEL.search(item.nodeid.replace(plain, "")):
+            self._unlabelled[item.nodeid] = plain
 
     def close(self) -> None:
         self._console.close()
@@ -128,6 +139,7 @@ class Lockstep:
         yield
         done, remaining = self._agent.done.copy(), []
         for item in items:
+            self._agent.note_rank_label(item)
             test = self._agent.short(item.nodeid)
             done[test] -= 1
             if done[test] < 0:

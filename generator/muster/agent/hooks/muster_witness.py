@@ -262,6 +262,10 @@ def _call_after(owner: object, name: str, note: Callable[[], None]) -> None:
         _quietly(note)
         return result
 
+    # A project's tests may look at its functions' names and docstrings, or pickle them.
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(followed, attribute, getattr(original, attribute, getattr(followed, attribute)))
+    vars(followed)["__wrapped__"] = original
     setattr(owner, name, followed)
 
 

@@ -97,9 +97,9 @@ def test_skipped_on_one():
 
 def test_mpi4py_looks_as_ever_and_a_label_with_the_rank_is_no_part_of_a_tests_id(repo):
     conftest = """
-        import pytest
         from mpi4py import MPI
-        pytest.Function.nodeid = property(lambda item: f"{pytest.Item.nodeid.fget(item)}[Rank {MPI.COMM_WORLD.rank}]")
+        def pytest_itemcollected(item):
+            item._id = type(item._id).parse(f"{item.nodeid}[Rank {MPI.COMM_WORLD.rank}]")
     """
     source = """
 import pickle

@@ -67,7 +67,7 @@ def test_expect_reads_the_services_logs_too(repo):
     assert "/CUDA error/" in repo.result()["message"] and repo.result()["metrics"]["loss"]["value"] == 9
 
 
-def test_a_service_that_dies_fails_the_job_with_its_last_lines_although_the_tests_pass(repo):
+def test_a_service_that_dies_fails_the_job_with_its_last_lines(repo):
     tests = """
 def test_kills_it():
     ask(1, b"die")

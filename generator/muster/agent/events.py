@@ -380,7 +380,7 @@ class LauncherSaid(Event):
 class ServiceEnded(Event):
     """A node's service is gone. It `outlasted` the command if it still ran when muster came to stop it.
 
-    `last_probe` is the output of the last `ready` that failed.
+    `last_probe` is the output of the last `ready` that failed, and `log` its file in the node's folder.
     """
 
     node: int
@@ -388,14 +388,7 @@ class ServiceEnded(Event):
     tail: str = ""
     last_probe: str = ""
     pythons: list[PythonRun] = field(default_factory=list)
-
-    @property
-    def log(self) -> str:
-        return service_log(self.node)
-
-
-def service_log(node: int) -> str:
-    return f"logs/service-node-{node}.log"
+    log: str = ""
 
 
 @dataclass(frozen=True)

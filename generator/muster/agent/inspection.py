@@ -13,7 +13,7 @@ import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from .process import Process, exists, kill_marked, marked, signal_each
+from .process import Process, exists, kill_marked, marked, remove_mpi_segments, signal_each
 from .spec import Layout, Spec
 from .stacks import readable_stack
 from .threads import wait_until
@@ -49,6 +49,9 @@ class Inspector:
     def processes(self) -> list[int]:
         return marked(RANK_MARK, str(self.folder))
 
+    def all_gone(self) -> bool:
+        return not self.processes()
+
     def saw_python(self) -> bool:
         return any(self.folder.glob("stack.*"))
 
@@ -62,7 +65,9 @@ class Inspector:
 
     def terminate_all(self, first: Process, gone: Callable[[], bool], seconds: float) -> None:
         """Sends SIGTERM to `first` and all that it started, waits this long at most for `gone`, and kills them."""
-        signal_each(first.outside_group(self.processes()), signal.SIGTERM)
+        pids = self.processes()
+        remove_mpi_segments(pids)
+        signal_each(first.outside_group(pids), signal.SIGTERM)
         first.signal(signal.SIGTERM)
         wait_until(gone, seconds, interval=0.03)
         first.signal(signal.SIGKILL)

@@ -22,7 +22,7 @@ from .scripts import script
 from .spec import NODE_MARK, Layout, Role, Spec
 from .witness import CheckoutIndex
 
-_SHELL_STATE = ("_", "PWD", "OLDPWD", "SHLVL")
+SHELL_STATE = ("_", "PWD", "OLDPWD", "SHLVL")
 # A virtual environment is never managed, whatever its base is.
 _PRINT_MARKER = (
     "import sys, sysconfig\n"
@@ -179,7 +179,7 @@ class Preparation:
         self._step(what, shell(whole, self.env))
         if saved.exists():
             exported = json.loads(saved.read_text())
-            self.env = {name: value for name, value in exported.items() if name not in _SHELL_STATE}
+            self.env = {name: value for name, value in exported.items() if name not in SHELL_STATE}
             self.env[NODE_MARK] = str(self._layout.root)
 
     def _check_devices(self, needed: int) -> None:

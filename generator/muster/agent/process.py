@@ -30,18 +30,6 @@ def shell(script: str, env: Mapping[str, str]) -> list[str]:
     return [bash, "--noprofile", "--norc", "-eo", "pipefail", "-c", script] if bash else ["sh", "-e", "-c", script]
 
 
-def signal_of(exit_code: int) -> signal.Signals | None:
-    """Returns the signal that an exit code stands for, if any. A shell reports one as 128 plus its number."""
-    number = -exit_code if exit_code < 0 else exit_code - 128
-    return signal.Signals(number) if 0 < number < 16 else None
-
-
-def how_it_ended(exit_code: int) -> str:
-    if number := signal_of(exit_code):
-        return f"was killed by {number.name}"
-    return f"exited with code {exit_code}"
-
-
 class Process:
     """A child process in a session of its own. Its stdout and stderr both go to `on_output`.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import signal
 import socket
@@ -129,9 +128,6 @@ class Rank:
             self._inspector.terminate_all(self._process, self.ended.is_set, _SECONDS_TO_OBEY_SIGTERM)
             self.ended.wait(10)
 
-    def processes(self) -> list[int]:
-        return self._inspector.processes()
-
     def leaving(self) -> str:
         return self._inspector.leaving()
 
@@ -152,7 +148,7 @@ class Rank:
             return Process(command, env, workdir, on_output, wiring.descriptors, wiring.terminal)
         ours, theirs = socket.socketpair()
         self.channel = Link(ours)
-        alone, root = self._context.spec.launcher == "none", os.path.realpath(self._context.root)
+        alone, root = self._context.spec.launcher == "none", str(self._context.root)
         self.channel.send({"done": assignment.done, "starts_own_workers": alone, "root": root})
         self.channel.listen(self._hear_pytest)
         env["MUSTER_PYTEST_CHANNEL"] = str(theirs.fileno())
@@ -186,10 +182,10 @@ class Rank:
         with self._inspecting:
             self.exit_code = code
             if not self._process.drain(1) or self._inspector.processes():
-                if code == 0 and not self.stopped and not wait_until(self._all_gone, 0.3):
+                if code == 0 and not self.stopped and not wait_until(self._inspector.all_gone, 0.3):
                     self._context.recorder.emit(Notice(_LEFT_RUNNING.format(self.number)))
                 self._inspector.save_coverage()
-                self._inspector.terminate_all(self._process, self._all_gone, _SECONDS_TO_OBEY_SIGTERM)
+                self._inspector.terminate_all(self._process, self._inspector.all_gone, _SECONDS_TO_OBEY_SIGTERM)
                 self._process.drain(5)
         if self.channel:
             self.channel.closed.wait(5)
@@ -215,9 +211,6 @@ class Rank:
         )
         self._tell({"type": "rank-ended", "passed": code == 0 and not self.stopped})
         self.ended.set()
-
-    def _all_gone(self) -> bool:
-        return not self._inspector.processes()
 
     def _tell(self, message: Message) -> None:
         self._context.tell({**message, "rank": self.number, "group": self.group})

@@ -1,7 +1,8 @@
-"""The words that result.json uses for how a cell ended, and why."""
+"""The words that result.json uses for how a cell or a process ended, and why."""
 
 from __future__ import annotations
 
+import signal
 from enum import Enum
 
 
@@ -101,3 +102,15 @@ _OUTCOMES = {
     Reason.SILENCE: Outcome.TIMED_OUT,
     Reason.CANCELLED: Outcome.CANCELLED,
 }
+
+
+def signal_of(exit_code: int) -> signal.Signals | None:
+    """Returns the signal that an exit code stands for, if any. A shell reports one as 128 plus its number."""
+    number = -exit_code if exit_code < 0 else exit_code - 128
+    return signal.Signals(number) if 0 < number < 16 else None
+
+
+def how_it_ended(exit_code: int) -> str:
+    if number := signal_of(exit_code):
+        return f"was killed by {number.name}"
+    return f"exited with code {exit_code}"

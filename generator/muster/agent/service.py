@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .events import Notice, ServiceEnded, service_log
+from .events import Notice, ServiceEnded
 from .inspection import Inspector
 from .process import Process, shell
 from .rank import NodeContext
@@ -36,7 +36,8 @@ class Service:
         self._outlasted = False
         self._probe: Process | None = None
         self._last_probe = ""
-        log, hooked = service_log(self._node), self._inspector.environment(self._witness.environment(env))
+        log = self._log = f"logs/service-node-{self._node}.log"
+        hooked = self._inspector.environment(self._witness.environment(env))
         context.recorder.log(log, b"")
         self._process = Process(shell(script, env), hooked, context.root, lambda data: context.recorder.log(log, data))
         background(self._watch)
@@ -76,12 +77,14 @@ class Service:
             self.freeze(with_stacks=False)
         gap = self._inspector.unmeasured(still_running=True) if self._inspector.saw_python() else ""
         tail = context.with_short_paths(self._process.tail())
-        self._inspector.terminate_all(self._process, lambda: not self._inspector.processes(), _SECONDS_TO_OBEY_SIGTERM)
+        self._inspector.terminate_all(self._process, self._inspector.all_gone, _SECONDS_TO_OBEY_SIGTERM)
         self._process.drain(1)
         if gap:
             context.recorder.emit(Notice(f"the coverage of the service on node {self._node} is incomplete: {gap}"))
         probe = context.with_short_paths(self._last_probe or (self._probe.tail() if self._probe else ""))
-        context.recorder.emit(ServiceEnded(self._node, self._outlasted, tail, probe, self._witness.pythons()))
+        context.recorder.emit(
+            ServiceEnded(self._node, self._outlasted, tail, probe, self._witness.pythons(), self._log)
+        )
 
     def _log_probe(self, data: bytes) -> None:
         self._context.recorder.log("diagnostics/ready.log", data)
@@ -94,7 +97,7 @@ class Service:
         """Tells node 0 once if the service has ended by itself. Returns whether it is over, for any reason."""
         with self._lock:
             code = None if self._over.is_set() else self._process.poll()
-            if code or (code == 0 and not self._inspector.processes()):
+            if code or (code == 0 and self._inspector.all_gone()):
                 self._over.set()
                 self._context.tell({"type": "service-ended", "exit_code": code})
             return self._over.is_set()

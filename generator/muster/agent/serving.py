@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from .links import Message
-from .process import how_it_ended
+from .reasons import how_it_ended
 from .rounds import Participants
 
 _SECONDS_TO_FREEZE = 15

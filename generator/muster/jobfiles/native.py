@@ -71,10 +71,6 @@ def _mpi_args(keys: Mapping[str, Any], source: Map) -> tuple[str, ...]:
     return tuple(arguments)
 
 
-def _launcher(keys: Mapping[str, Any]) -> Any:
-    return keys.get("launcher", "none" if "serve" in keys else "torchrun")
-
-
 def _workload(folder: _Folder, keys: Mapping[str, Any], source: Map, nodes: Nodes, tests: Iterable[str]) -> Workload:
     if "runner" in keys:
         return RunnerScript(keys["runner"])
@@ -87,7 +83,7 @@ def _workload(folder: _Folder, keys: Mapping[str, Any], source: Map, nodes: Node
     return AgentJob(
         roles=(role,),
         image=keys.get("image"),
-        launcher=_launcher(keys),
+        launcher=keys.get("launcher", "none" if "serve" in keys else "torchrun"),
         processes=keys.get("processes"),
         restarts=keys.get("restarts", ELASTIC_RESTARTS) if nodes.elastic else 0,
         mpirun=keys.get("mpirun"),

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Collection, Iterable
 
 from muster.agent.events import LaunchBroke, RankEnded
-from muster.agent.process import signal_of
+from muster.agent.reasons import signal_of
 from muster.agent.stacks import readable_stack
 
 _LOST_PEER = re.compile(

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from muster.agent import events
 from muster.agent.events import ContainerEnded, ContainerStarted, ContainerStopped, ControllerEnded, JobDeclared
-from muster.agent.process import how_it_ended
-from muster.agent.reasons import Outcome, Reason
+from muster.agent.reasons import Outcome, Reason, how_it_ended
 from muster.model.result import RankResult, RankStatus
 from muster.verdict import blame
 from muster.verdict.evidence import Evidence

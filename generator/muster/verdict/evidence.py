@@ -85,9 +85,13 @@ class Evidence:
         if not self.job.has_controller:
             return {each.node for each in self.deciding_ranks()}
         # Where the platform does not tell nodes apart, one of them holds the files of several containers.
-        last = {(each.node, each.name): each for each in self.all(events.ContainerEnded)}
-        excused = {key for key, each in last.items() if each.exit_code and each.tolerated}
+        excused = self.excused_containers()
         return {each.node for each in self.all(events.ContainerStarted) if (each.node, each.name) not in excused}
+
+    def excused_containers(self) -> set[tuple[int, str]]:
+        """Returns the node and the name of each container whose last end was a failure that its job allows."""
+        last = {(each.node, each.name): each for each in self.all(events.ContainerEnded)}
+        return {key for key, each in last.items() if each.exit_code and each.tolerated}
 
     def nodes_with_outputs(self) -> set[int]:
         """Returns the deciding nodes, but of another system's job only the containers that do its work."""

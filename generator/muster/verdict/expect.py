@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from muster.agent.events import ContainerStarted, ExpectationsRead, FilesGathered, LogCut, RankStarted, ServiceEnded
+from muster.core.console.text import CONTROL_SEQUENCE
 from muster.verdict.evidence import Evidence
 from muster.verdict.metrics import readings
 from muster.verdict.metrics.limits import Baseline, hold
@@ -23,7 +24,7 @@ Route = tuple[str | int, ...]
 Content = bytes | mmap.mmap
 
 _NOTHING = Path(os.devnull)
-_ESCAPES = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
+_ESCAPES = re.compile(CONTROL_SEQUENCE.encode())
 _RETURNS = re.compile(rb"\r+\n?")
 
 _NOT_LOOKED_UP = "it was not named when the job started"

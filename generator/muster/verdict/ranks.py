@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from muster.agent import events
 from muster.agent.events import RankEnded
-from muster.agent.process import how_it_ended
-from muster.agent.reasons import Outcome, Reason
+from muster.agent.reasons import Outcome, Reason, how_it_ended
 from muster.model.result import RankResult, RankStatus
 from muster.verdict import blame
 from muster.verdict.evidence import Evidence

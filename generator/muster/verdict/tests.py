@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from muster.agent import events
 from muster.agent.events import GroupStopped, RankEnded, TestReported, TestStarted
-from muster.agent.process import how_it_ended
-from muster.agent.reasons import Reason
+from muster.agent.reasons import Reason, how_it_ended
 from muster.agent.spec import DEFAULT_JUNIT
 from muster.model.result import TestResult
 from muster.verdict import blame

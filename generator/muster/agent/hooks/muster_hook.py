@@ -50,7 +50,7 @@ def watch_mpi(mpi: object) -> None:
     global mpi_watch
     if "MUSTER_MPI" in os.environ:
         with _imports.ImportIsolation():
-            mpi_watch = importlib.import_module("muster_mpi").MpiWatch(mpi, os.environ["MUSTER_HOOK"])
+            mpi_watch = importlib.import_module("muster_mpi").MpiWatch(mpi, os.environ["MUSTER_HOOK"], _write)
 
 
 def _measure(folder: str, encoded: str) -> None:

@@ -12,6 +12,7 @@ import importlib
 import posix  # tests mock the functions of `os`, and leave these alone
 import sys
 import time
+from collections.abc import Callable
 from select import select
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -28,8 +29,8 @@ _LEAST_BUSY = 0.02
 class MpiWatch:
     """Watches one process from its import of mpi4py.MPI."""
 
-    def __init__(self, mpi: Any, folder: str) -> None:
-        self._mpi, self._folder, self._pid = mpi, folder, posix.getpid()
+    def __init__(self, mpi: Any, folder: str, write: Callable[[str, str], None]) -> None:
+        self._mpi, self._folder, self._write, self._pid = mpi, folder, write, posix.getpid()
         self._finalize = mpi.Finalize
         mpi.Finalize = functools.wraps(mpi.Finalize)(lambda: self._finalize_watched())
         self._call: object = None
@@ -101,9 +102,7 @@ class MpiWatch:
 
     def _mark(self, state: str) -> None:
         with contextlib.suppress(OSError):
-            file = posix.open(f"{self._folder}/leaving.{self._pid}", posix.O_WRONLY | posix.O_CREAT, 0o600)
-            posix.write(file, state.encode())
-            posix.close(file)
+            self._write(f"{self._folder}/leaving.{self._pid}", state)
 
     def _remove(self, kind: str) -> None:
         with contextlib.suppress(OSError):

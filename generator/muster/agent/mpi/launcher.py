@@ -14,9 +14,10 @@ from collections.abc import Mapping
 from ..events import Fault, LaunchBroke, LauncherSaid
 from ..launchers import Launcher
 from ..links import Link, Message, listen_on, serve
-from ..process import Process, how_it_ended, remove_mpi_segments, signal_of
+from ..preparation import SHELL_STATE
+from ..process import Process
 from ..rank import NodeContext, Wiring
-from ..reasons import Reason
+from ..reasons import Reason, how_it_ended, signal_of
 from ..scripts import script
 from ..threads import background, wait_until
 from . import mpirun
@@ -73,7 +74,6 @@ class Mpi(Launcher):
 
     def kill(self) -> None:
         self.freeze()
-        remove_mpi_segments([pid for rank in self.running() for pid in rank.processes()])
         if self._node == 0 and (said := "".join(each.tail() for each in self._helpers)):
             self._context.recorder.emit(LauncherSaid(self._group, said))
         super().kill()
@@ -174,7 +174,7 @@ class Mpi(Launcher):
     def _rank_environment(self, from_mpirun: Mapping[str, str]) -> dict[str, str]:
         """Returns this node's own variables, with those that mpirun has set for the rank."""
         # Open MPI puts its own folder first on PATH, where it could hide the job's Python.
-        given = {name: value for name, value in from_mpirun.items() if name not in ("PATH", "PWD", "SHLVL", "_")}
+        given = {name: value for name, value in from_mpirun.items() if name not in ("PATH", *SHELL_STATE)}
         if "MPIR_CVAR_CH3_INTERFACE_HOSTNAME" in given:  # the peers connect to this name
             given["MPIR_CVAR_CH3_INTERFACE_HOSTNAME"] = self._spec.position.address
         # A waiting rank spins, and would keep the processor from the one that it waits for.

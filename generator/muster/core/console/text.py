@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from muster.core.console.masking import masked
 
 _COLOUR = r"\x1b\[[0-9;]{0,40}m"
-_ESCAPES = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][0-9A-B]"
+CONTROL_SEQUENCE = r"\x1b\[[0-?]*[ -/]*[@-~]"
+_ESCAPES = CONTROL_SEQUENCE + r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][0-9A-B]"
 # Controls, and invisible characters that could hide inside a workflow command or reorder a line.
 _INVISIBLE = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff\ufffe\uffff]"
 _UNPRINTABLE = re.compile(f"{_ESCAPES}|{_INVISIBLE}")

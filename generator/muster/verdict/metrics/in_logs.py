@@ -10,13 +10,14 @@ from functools import cache
 from pathlib import Path
 
 from muster.core.console.masking import masked
+from muster.core.console.text import CONTROL_SEQUENCE
 from muster.verdict.metrics.numbers import NoNumber, finite, quoted
 
 BLOCK_BYTES = 1 << 20
 # A line that is longer than a block is read in pieces, which share this much.
 _OVERLAP = 4096
 
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_ESCAPES = re.compile(CONTROL_SEQUENCE)
 # A progress bar redraws its line after a return or, as Keras's does, after backspaces.
 _BREAKS = bytes.maketrans(b"\r\b", b"\n\n")
 

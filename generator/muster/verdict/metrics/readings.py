@@ -55,10 +55,10 @@ def _deciding_logs(evidence: Evidence) -> dict[str, tuple[int, str]]:
     logs = {f"rank {each.rank}": (each.node, each.log) for each in ranks}
     logs |= {f"the service on node {each.node}": (each.node, each.log) for each in evidence.all(events.ServiceEnded)}
     starts = evidence.all(events.ContainerStarted)
-    ends = {(each.node, each.name): each for each in evidence.all(events.ContainerEnded)}
-    excused = {key for key, each in ends.items() if each.exit_code and each.tolerated}
+    ends = {(each.node, each.name) for each in evidence.all(events.ContainerEnded)}
+    excused = evidence.excused_containers()
     deleted = {(each.node, each.name) for each in evidence.all(events.ContainerStopped) if each.deleted}
-    finished = {each.place for each in starts if (each.node, each.name) in ends.keys() - excused and each.place}
+    finished = {each.place for each in starts if (each.node, each.name) in ends - excused and each.place}
     for each in starts:
         key = (each.node, each.name)
         is_replaced = key in deleted and key not in ends and each.place in finished

@@ -134,10 +134,15 @@ def test_two(): assert world.size == 2
 def test_three(): assert False
 @pytest.mark.mpi_skip
 def test_serial(): assert False
+@pytest.mark.mpi_break
+def test_breaks(): os.abort()
+@pytest.mark.mpi_xfail
+def test_known(): assert False
 """
     found = run_with_plugin(repo, "pytest-mpi", source, pytest="-p pytest_mpi test_it.py")
 
-    assert found == {"test_two": "passed", "test_three": "skipped", "test_serial": "skipped"}
+    skipped = dict.fromkeys(("test_three", "test_serial", "test_breaks", "test_known"), "skipped")
+    assert found == {"test_two": "passed", **skipped}
 
 
 def test_the_marks_of_mpi_pytest_work_in_fresh_launches(repo):

@@ -67,6 +67,16 @@ def test_expect_reads_the_services_logs_too(repo):
     assert "/CUDA error/" in repo.result()["message"] and repo.result()["metrics"]["loss"]["value"] == 9
 
 
+def test_expect_reads_the_files_of_a_node_that_has_only_a_service(repo):
+    expect = {"metrics": {"loss": {"file": "m.json", "max": 1}}}
+    serve = 'echo $((9 * MUSTER_NODE_RANK)) > m.json; touch "$MUSTER_SHARED/$MUSTER_NODE_RANK"; sleep 1000'
+    write_job(repo, serve=serve, ready=READY.replace("-L", "-e"), shared=True, run="true", expect=expect)
+
+    repo.muster("run", code=1)
+
+    assert repo.result()["message"] == "loss is 9 on node 1, above its max of 1"
+
+
 def test_a_service_that_dies_fails_the_job_with_its_last_lines(repo):
     tests = """
 def test_kills_it():

@@ -94,9 +94,10 @@ class Evidence:
         return {key for key, each in last.items() if each.exit_code and each.tolerated}
 
     def nodes_with_outputs(self) -> set[int]:
-        """Returns the deciding nodes, but of another system's job only the containers that do its work."""
+        """Returns the deciding nodes and those with a service. Of another system's job, only its workers count."""
         workers = {each.node for each in self.all(events.ContainerStarted) if each.role == "worker"}
-        return self.deciding_nodes() & workers or self.deciding_nodes()
+        nodes = self.deciding_nodes() | {each.node for each in self.all(events.ServiceEnded)}
+        return nodes & workers or nodes
 
     def awaited(self) -> set[int]:
         """Returns the nodes whose files are still to come."""

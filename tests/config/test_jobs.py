@@ -191,7 +191,7 @@ def test_what_only_looks_like_a_mistake(project):
 
 def test_only_a_cluster_needs_an_image(project):
     project.job("run: x\nprocesses: ${{ muster.gpus }}", matrix="node-type: a100")
-    assert project.mistakes() == ["job.yml: needs an `image` to run on node type a100; only `local` needs none"]
+    assert project.mistakes() == ["job.yml: needs an `image` to run on node type a100, whose nodes are containers"]
     (cell,) = project.cells(local=True, keep=60)
     assert (cell.cluster.provider, cell.node_type.name, cell.matrix["node-type"]) == ("local", "local", "a100")
     assert (cell.rehearsed, cell.job.workload.processes, cell.job.settings.keep) == (True, None, 60)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from muster.config import schema
+from muster.config.container_keys import engine_of
 from muster.config.kubernetes_keys import NVIDIA_GPU, PLACEMENT_OPTIONS, WHOLE_GPUS
 from muster.config.matrix import MatrixReader
 from muster.config.parsing import parse_yaml
@@ -47,6 +49,9 @@ def parse_config(root: Path, file: str, text: str) -> Config:
     node_types = {LOCAL_NODE_TYPE.name: LOCAL_NODE_TYPE}
     for name, node in _named_entries(source, "node-types", problems).items():
         node_types[name] = read_node_type(name, node, clusters, problems, unfilled=True)
+    for name in clusters.keys() - {LOCAL_CLUSTER.name}:
+        on_it = tuple(each for each in node_types.values() if each.cluster == name)
+        clusters[name] = replace(clusters[name], node_types=on_it)
 
     suites = {name: section(section(source, "suites"), name) for name in section(source, "suites")}
     reader = MatrixReader(root, {*node_types, *section(source, "node-types")}, problems)
@@ -139,6 +144,8 @@ def read_node_type(
         found += [Problem(message, locate(source, key)) for key in ("machine", "spot") if keys.get(key)]
     elif keys.get("spot") and not keys.get("machine"):
         found.append(Problem("applies to a pool that muster makes; add `machine`", locate(source, "spot")))
+    if keys.get("container-args") and not keys.get("container"):
+        found.append(Problem("applies to containers; add `container: true`", locate(source, "container-args")))
     problems += found
     if found:
         return NodeType(name, "")
@@ -158,4 +165,6 @@ def read_node_type(
             key: value for key, value in keys.items() if key in PLACEMENT_OPTIONS or key not in schema.NODE_TYPE_KEYS
         },
         place=source.place,
+        reserved=bool(provider and registry.known()[provider].reserves_nodes),
+        container=engine_of(keys.get("container")),
     )

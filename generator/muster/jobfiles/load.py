@@ -55,15 +55,15 @@ class JobReader:
         self._files: dict[str, _ParsedFile | BadInput] = {}
         self._validated: set[str] = set()
 
-    def read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str) -> Job:
+    def read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str, in_image: bool) -> Job:
         """Returns a cell's job. With no `file`, the suite's `defaults` describe it. Raises BadInput."""
         # The number of nodes is both a placeholder and something that the job says, so the first reading finds it.
-        job = self._read(file, defaults, _with_nodes(placeholders, 1), provider)
+        job = self._read(file, defaults, _with_nodes(placeholders, 1), provider, in_image)
         if "muster.nodes" in placeholders.used and job.nodes.max != 1:
-            return self._read(file, defaults, _with_nodes(placeholders, job.nodes.max), provider)
+            return self._read(file, defaults, _with_nodes(placeholders, job.nodes.max), provider, in_image)
         return job
 
-    def _read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str) -> Job:
+    def _read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str, in_image: bool) -> Job:
         parsed = self._file(file) if file else _ParsedFile("", Map(defaults.place))
         if isinstance(parsed, BadInput):
             raise BadInput(*parsed.problems)
@@ -74,7 +74,7 @@ class JobReader:
             own = fill_job(parsed.source, placeholders, problems, variables)
             source = _over_defaults(source, own)
             problems += conflicting_keys(source, own if file else source, has_file=bool(file))
-        if known()[provider].needs_image and isinstance(image := source.get("image"), Text):
+        if in_image and isinstance(image := source.get("image"), Text):
             problems += unusable.image_template_problems(image, image.place)
         keys = coerce(source, DEFAULTS)
         unchecked = {key: value for key, value in keys.items() if repr((key, value)) not in self._validated}
@@ -90,7 +90,8 @@ class JobReader:
         settings, nodes = read_settings(keys, source), read_nodes(keys, source)
         kinds, risky = self._config.kinds, placeholders.risky_inputs
         settings = replace(settings, working_directory=".")
-        job = read_foreign(ForeignFile(root, file, parsed.text, keys, settings, nodes, expand, kinds, provider, risky))
+        foreign = ForeignFile(root, file, parsed.text, keys, settings, nodes, expand, kinds, provider, in_image, risky)
+        job = read_foreign(foreign)
         unused = "{} runs without the suite's `{}`, which applies only to muster's own job files."
         notes = tuple(unused.format(file, key) for key in _NATIVE_KEYS if key in keys)
         fallback = job.fallback and replace(job.fallback, notes=job.fallback.notes + notes)

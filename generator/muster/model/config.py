@@ -22,6 +22,8 @@ Phase = Literal["prepare", "teardown"]
 ACTIONS: dict[Phase, tuple[str, ...]] = {"prepare": ("run", "manifests", "wait"), "teardown": ("run", "delete")}
 # Seconds between two tries of a step, at most.
 LONGEST_PAUSE = 60
+# What `container: true` asks for.
+ANY_ENGINE = "any"
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,13 @@ class ClusterConfig:
     place: Place | None = field(default=None, compare=False)
     # The repository's root, for options that name a file.
     root: Path | None = field(default=None, compare=False)
+    # All node types on it as the file has them, for a platform whose node types list the machines to search.
+    node_types: tuple[NodeType, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class NodeType:
-    """One of the `node-types`. Without `machines`, it stands for nodes that are already there.
-
-    `options` holds the keys that its platform reads, spelt as in the file.
-    """
+    """One of the `node-types`. `options` holds the keys that its platform reads, spelt as in the file."""
 
     name: str
     cluster: str
@@ -54,6 +55,15 @@ class NodeType:
     price_per_hour: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     place: Place | None = field(default=None, compare=False)
+    # Whether a lane reserves some of the cluster's own nodes.
+    reserved: bool = False
+    # The engine that runs the job's image on each node, or ANY_ENGINE. Kubernetes needs none.
+    container: str | None = None
+
+    @property
+    def has_pool(self) -> bool:
+        """Whether each lane gets nodes of its own. If not, its jobs go to nodes that are already there."""
+        return bool(self.machines) or self.reserved
 
 
 LOCAL_CLUSTER = ClusterConfig("local", "local")

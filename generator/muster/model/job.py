@@ -211,7 +211,8 @@ class ForeignFile:
 
     `defaults` are the suite's job keys, validated, spelt as in the file and with their placeholders replaced.
     `settings` and `nodes` are what they come to; `nodes` is None where they do not say. `expand` replaces muster's
-    placeholders in all the strings of a parsed value. `provider` is that of the cluster on which the job will run.
+    placeholders in all the strings of a parsed value. `provider` is that of the cluster on which the job will run,
+    and `in_image` says whether it runs in containers there.
     """
 
     root: Path
@@ -223,6 +224,7 @@ class ForeignFile:
     expand: Callable[[Any], Any] = lambda value: value
     kinds: tuple[Mapping[str, Any], ...] = ()
     provider: str = "kubernetes"
+    in_image: bool = True
     # Gives {name: value} of the inputs that have gone into the job so far, and that could be read as code.
     risky_inputs: Callable[[], Mapping[str, str]] = dict
 

@@ -46,6 +46,9 @@ class ProviderInfo:
     # Whether it runs Kubernetes manifests.
     is_kubernetes: bool = False
     makes_pools: bool = False
+    # Whether every lane's pool is a reservation of nodes that the cluster already has.
+    reserves_nodes: bool = False
+    # Whether all its jobs run in their image. If not, a node type can ask for that with `container`.
     needs_image: bool = True
     # Whether its jobs run on other machines. Workflows then need a cleanup job and a sweeper, `doctor` checks the
     # cluster, a missing price is unknown rather than free, and jobs do not install beside the runner's own Python.
@@ -77,6 +80,11 @@ def known() -> dict[str, ProviderInfo]:
     packages = sorted(module.name for module in pkgutil.iter_modules(folder) if module.ispkg)
     modules = {name: importlib.import_module(f"muster.platforms.{name}") for name in packages}
     return {name: module.INFO for name, module in modules.items() if hasattr(module, "INFO")}
+
+
+def runs_images(cluster: ClusterConfig, node_type: NodeType) -> bool:
+    """Returns whether jobs on this node type run in their `image`."""
+    return known()[cluster.provider].needs_image or bool(node_type.container)
 
 
 def open_provider(cluster: ClusterConfig) -> Provider:

@@ -55,10 +55,11 @@ class CellBuilder:
         suite = section(section(self._config.source, "suites"), outline.suite.name)
         defaults = section(suite, "defaults")
         placeholders = Placeholders(outline.matrix, values, siblings)
-        job = self._jobs.read(str(file) if file else None, defaults, placeholders, cluster.provider)
-        if job.workload.lacks_image() and registry.known()[cluster.provider].needs_image:
+        in_image = registry.runs_images(cluster, node_type)
+        job = self._jobs.read(str(file) if file else None, defaults, placeholders, cluster.provider, in_image)
+        if job.workload.lacks_image() and in_image:
             place = Place(job.file) if job.file else defaults.place
-            raise BadInput(Problem(f"needs an `image` to run on node type {name}; only `local` needs none", place))
+            raise BadInput(Problem(f"needs an `image` to run on node type {name}, whose nodes are containers", place))
         if self._selection.keep is not None:
             job = replace(job, settings=replace(job.settings, keep=self._selection.keep))
         paths = _suite_paths(suite, placeholders)
@@ -75,7 +76,8 @@ class CellBuilder:
             raise BadInput(*problems)
         cluster = self._config.clusters[node_type.cluster]
         if source := self._filled("clusters", cluster.name, placeholders):
-            cluster = read_cluster(cluster.name, source, self._config.root, problems)
+            filled = read_cluster(cluster.name, source, self._config.root, problems)
+            cluster = replace(filled, node_types=cluster.node_types)
         if problems:
             raise BadInput(*problems)
         return node_type, cluster

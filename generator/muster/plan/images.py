@@ -21,7 +21,7 @@ from muster.core.ownership import digest, slug
 from muster.core.paths import find_files, normalise
 from muster.model.config import ClusterConfig, Config
 from muster.model.images import Build, Registry
-from muster.model.registry import known
+from muster.model.registry import known, runs_images
 from muster.model.source import Map, items, locate, section
 from muster.plan.checking import check_steps, manifest_texts, with_images
 
@@ -77,7 +77,7 @@ class CellImages(Mapping[str, str]):
         if not self._declared or cell.rehearsed:
             return cell
         job = rewrite_texts(cell.job, self._apply_replaces)
-        workload = job.workload if known()[cell.cluster.provider].needs_image else job.workload.without_image()
+        workload = job.workload if runs_images(cell.cluster, cell.node_type) else job.workload.without_image()
         preparing = self._in_manifests(cell.cluster) + builds_mentioned_in(cell.cluster.options, self._builds.values())
         in_job = builds_mentioned_in([workload, job.settings], self._builds.values())
         needed = {build.key: build for build in in_job + preparing}

@@ -64,7 +64,7 @@ def _rows(provider: Provider, tags: Tags, lanes: dict[str, Lane]) -> Iterator[li
     by_job = {each.tags.get(ownership.JOB, each.name): each for each in found}
     for name, job in by_job.items():
         yield _row("job" if ownership.JOB in job.tags else job.kind, name, job, found)
-        if (lane := lanes.get(job.tags.get(ownership.LANE, ""))) and not lane.node_type.machines:
+        if (lane := lanes.get(job.tags.get(ownership.LANE, ""))) and not lane.node_type.has_pool:
             yield from _nodes(access, provider.existing_nodes(lane.node_type))
 
 
@@ -187,7 +187,7 @@ def render(lane: Lane, context: RunContext, root: Path) -> str:
 def _documents(lane: Lane, context: RunContext, root: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
     provider, owner, now = open_provider(lane.cluster), owner_of(lane, context), time.time()
     placement = provider.existing_nodes(lane.node_type)
-    if provider.pools is not None and lane.node_type.machines:
+    if provider.pools is not None and lane.node_type.has_pool:
         requests = provider.pools.requests(Shape(lane.node_type, lane.cells[0].job.nodes), owner, now)
         placement = requests[0].placement
         for number, request in enumerate(requests, 1):

@@ -59,7 +59,7 @@ class LaneRun:
     def pool(self) -> LanePool | None:
         """The lane's pool, or None on nodes that are already there."""
         pools, node_type = self.provider.pools, self.lane.node_type
-        if pools is None or not node_type.machines:
+        if pools is None or not node_type.has_pool:
             return None
         return LanePool(pools, Shape(node_type, self.lane.cells[0].job.nodes), self.owner, self.state.folder)
 

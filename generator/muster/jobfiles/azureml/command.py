@@ -15,7 +15,6 @@ from muster.core.errors import BadInput, Place, Problem
 from muster.jobfiles import documents, fields, unusable
 from muster.jobfiles.fields import Document
 from muster.model.job import AgentJob, Checkout, ForeignFile, Job, LauncherName, Nodes, Settings
-from muster.model.registry import known
 
 _ON_THE_SERVICE = "run it on a cluster with `provider: azureml`"
 _REFERENCE = re.compile(r"\$\{\{\s*(inputs|outputs)\.(\w+)\s*\}\}|(?<![${])\{(inputs|outputs)\.(\w+)\}")
@@ -182,7 +181,7 @@ def read_environment(
         path = environment.removeprefix("file:")
         folder, environment = posixpath.dirname(path), _load_document(source, path, "environment")
     image = source.defaults.get("image") or fields.get(environment, "image") or fields.get(environment, "docker.image")
-    if not known()[source.provider].needs_image:
+    if not source.in_image:
         return None, source.settings, ("The job's `environment` is ignored: it runs in this machine's own.",)
     if isinstance(image, str) and "image" not in source.defaults:
         problems += unusable.image_template_problems(image, Place(source.file, key="environment"))

@@ -76,7 +76,7 @@ def read_manifests(source: ForeignFile, parsed: list[Any]) -> Job:
     fallback, obstacle = None, None
     if any(kind_key(each) == MPI_JOB for each in jobs):
         fallback, obstacle = _mpi_job_without_operator(source, everything, kinds, settings)
-    if not platform.needs_image:
+    if not platform.remote:
         return fallback or _rehearsal(source, everything, kinds, settings)
     if not platform.is_kubernetes:
         raise source.refusal(
@@ -112,7 +112,7 @@ def _mpi_job_without_operator(
     source: ForeignFile, everything: list[Document], kinds: Kinds, settings: Settings
 ) -> tuple[Job | None, str]:
     """Returns the job that can stand for an MPIJob, or else why there is none. Raises BadInput if one is needed."""
-    rehearsed = not known()[source.provider].needs_image
+    rehearsed = not known()[source.provider].remote
     try:
         return without_operator(source, everything, kinds, settings, rehearsed=rehearsed), ""
     except ValueError as error:

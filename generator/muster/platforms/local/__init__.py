@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from muster.config.container_keys import container_keys
 from muster.model.registry import ProviderInfo
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ INFO = ProviderInfo(
     title="this machine",
     description="Processes on the machine that runs muster.",
     open=_open,
+    node_type_keys=container_keys("docker", "podman"),
     needs_image=False,
     remote=False,
 )

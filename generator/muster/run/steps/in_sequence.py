@@ -101,7 +101,7 @@ def run_lanes(
                     # Pools take minutes to go, so the results are merged meanwhile.
                     whole = _whole_suites(config, cells)
                     merged = merge_into(root, out, own().cells, partial=narrowed, from_artifacts=False, whole=whole)
-                    codes.append(_delete([lane for lane in lanes if lane.node_type.machines], context, out, wait=True))
+                    codes.append(_delete([lane for lane in lanes if lane.node_type.has_pool], context, out, wait=True))
                     totals = merged
             except MusterError as error:
                 if totals is None:
@@ -156,9 +156,9 @@ def finish_lane(run: LaneRun) -> int:
             with deleting_on_failure(run):
                 create_pool(run, wait=False)
                 wait_for_jobs(run)
-                code = _delete([lane], context, out, wait=not lane.node_type.machines)
+                code = _delete([lane], context, out, wait=not lane.node_type.has_pool)
         except LaneAbandoned:
-            _delete([lane], context, out, wait=not lane.node_type.machines)
+            _delete([lane], context, out, wait=not lane.node_type.has_pool)
         finally:
             remove_tree(run.state.folder)
     return code

@@ -13,6 +13,7 @@ from muster.config.kubernetes_keys import NVIDIA_GPU, PLACEMENT_OPTIONS, WHOLE_G
 from muster.config.matrix import MatrixReader
 from muster.config.parsing import parse_yaml
 from muster.config.placeholders import has_placeholder, holds_placeholder
+from muster.config.runner_keys import runners_of
 from muster.config.suites import build_suite, suite_problems
 from muster.config.validation import conform, in_file_order
 from muster.core.errors import BadInput, Problem
@@ -167,4 +168,5 @@ def read_node_type(
         place=source.place,
         reserved=bool(provider and registry.known()[provider].reserves_nodes),
         container=engine_of(keys.get("container")),
+        runs_on=runners_of(keys.get("runs-on")),
     )

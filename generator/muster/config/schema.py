@@ -20,6 +20,7 @@ from muster.config.keys import (
     text,
 )
 from muster.config.kubernetes_keys import KINDS, NVIDIA_GPU, POD_KEYS
+from muster.config.runner_keys import runs_on_key
 from muster.model import registry
 
 # Defaults of the `argo` section.
@@ -180,7 +181,6 @@ _STEP: Schema = {
     "propertyNames": {"enum": [*_STEP_KINDS, *_STEP_KEYS.split()]},
     "anyOf": [{"required": [kind]} for kind in _STEP_KINDS],
 }
-_RUNNER_GROUP = {"group": text("A runner group."), "labels": listing("Labels within it.")}
 
 SUITE = record(
     "A matrix of jobs, with one workflow and one check.",
@@ -205,12 +205,8 @@ SUITE = record(
         ),
         "budget": number("Refuse a run whose worst-case cost is above this."),
         "codecov": either("Upload the merged coverage to Codecov.", {"type": "boolean"}, record("Settings.", _CODECOV)),
-        "runs-on": either(
-            "The GitHub runner of every job.",
-            WORDS,
-            {"type": "array", "items": WORDS, "minItems": 1},
-            record("A group.", _RUNNER_GROUP),
-            default="ubuntu-24.04",
+        "runs-on": runs_on_key(
+            "The GitHub runner of every job, but for the lanes whose node type names its own.", default="ubuntu-24.04"
         ),
         "runner-container": text("The image in which every job of the workflow runs, for runners that demand one."),
         "checkout-secret": {

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from muster.config.placeholders import PLACEHOLDER
+from muster.config.runner_keys import runners_of
 from muster.core.errors import Place, Problem
 from muster.core.paths import repository_files
 from muster.core.suggest import hint
@@ -93,7 +94,6 @@ def _is_cron_part(part: str, least: int, most: int, names: str) -> bool:
 
 def build_suite(name: str, keys: Mapping[str, Any], matrix: Matrix, place: Place) -> Suite:
     """Returns the suite that these validated keys describe."""
-    runs_on = keys.get("runs-on") or Suite.runs_on
     steps = keys.get("steps", {})
     return Suite(
         name=name,
@@ -105,7 +105,7 @@ def build_suite(name: str, keys: Mapping[str, Any], matrix: Matrix, place: Place
         reuse=keys.get("reuse", False),
         budget=keys.get("budget"),
         codecov=_codecov(keys.get("codecov", False)),
-        runs_on=tuple(runs_on) if isinstance(runs_on, list) else runs_on,
+        runs_on=runners_of(keys.get("runs-on")) or Suite.runs_on,
         runner_container=keys.get("runner-container"),
         checkout_secret=keys.get("checkout-secret"),
         environment=keys.get("environment"),

@@ -17,6 +17,8 @@ from muster.model.source import Map
 # An axis's value is its source text, or an object of such values.
 AxisValue = str | Mapping[str, Any]
 Combination = Mapping[str, AxisValue]
+# A label, several labels, or a runner group, as in a workflow.
+RunsOn = str | tuple[str, ...] | Mapping[str, Any]
 
 Phase = Literal["prepare", "teardown"]
 ACTIONS: dict[Phase, tuple[str, ...]] = {"prepare": ("run", "manifests", "wait"), "teardown": ("run", "delete")}
@@ -59,6 +61,8 @@ class NodeType:
     reserved: bool = False
     # The engine that runs the job's image on each node, or ANY_ENGINE. Kubernetes needs none.
     container: str | None = None
+    # The runners on which a workflow puts its lanes, in place of the suite's.
+    runs_on: RunsOn | None = None
 
     @property
     def has_pool(self) -> bool:
@@ -122,7 +126,7 @@ class Suite:
     reuse: bool = False
     budget: float | None = None
     codecov: Codecov | None = None
-    runs_on: str | tuple[str, ...] | Mapping[str, Any] = "ubuntu-24.04"
+    runs_on: RunsOn = "ubuntu-24.04"
     runner_container: str | None = None
     checkout_secret: str | None = None
     environment: str | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from muster.config.container_keys import container_keys
+from muster.config.runner_keys import runs_on_key
 from muster.model.registry import ProviderInfo
 
 if TYPE_CHECKING:
@@ -22,7 +23,10 @@ INFO = ProviderInfo(
     title="this machine",
     description="Processes on the machine that runs muster.",
     open=_open,
-    node_type_keys=container_keys("docker", "podman"),
+    node_type_keys={
+        "runs-on": runs_on_key("The GitHub runner of this node type's lanes in a workflow. Default: the suite's."),
+        **container_keys("docker", "podman"),
+    },
     needs_image=False,
     remote=False,
 )

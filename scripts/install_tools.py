@@ -7,15 +7,17 @@ import asyncio
 import fcntl
 import hashlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.tools import MPI_PLUGINS, OTHER_PYTHONS, REPOSITORY, TOOLS, WHEELHOUSE
+from tests.support.tools import HOST_PACKAGES, MPI_PLUGINS, OTHER_PYTHONS, REPOSITORY, SSH_CLIENT, TOOLS, WHEELHOUSE
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ def run(*command, **options):
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
     if done.returncode:
         raise RuntimeError(f"{' '.join(map(str, command))}\n{done.stdout[-2000:]}")
+    return done.stdout
 
 
 def install_conda(specs, prefix):
@@ -76,6 +79,37 @@ def install_group(group, folder):
     for program in group.programs.split():
         (TOOLS / "bin" / program).unlink(missing_ok=True)
         (TOOLS / "bin" / program).symlink_to(shutil.which(program, path=path))
+
+
+def install_for_hosts(packages, folder):
+    """Unpacks Debian's packages into folder/root, with those of their dependencies that this machine lacks."""
+    shutil.rmtree(folder)
+    root = folder / "root"
+    (root / "etc").mkdir(parents=True)
+    for name in ("bin", "sbin", "lib"):
+        (root / "usr" / name).mkdir(parents=True)
+        (root / name).symlink_to(f"usr/{name}")
+    plan = run("apt-get", "install", "--simulate", "--reinstall", "--no-install-recommends", *packages.split())
+    needed = [line.split()[1] for line in plan.splitlines() if line.startswith("Inst ")]
+    run("apt-get", "download", "-qq", *needed, cwd=folder)
+    for package in folder.glob("*.deb"):
+        unpack = 'dpkg --fsys-tarfile "$0" | tar -x --keep-directory-symlink -C "$1"'
+        run("bash", "-o", "pipefail", "-c", unpack, package, root)
+        package.unlink()
+    for program in root.glob("usr/sbin/*-wlm"):  # as update-alternatives would
+        program.with_name(program.name.removesuffix("-wlm")).symlink_to(program.name)
+    if folder == SSH_CLIENT.parent:
+        wrap_ssh_client(root)
+
+
+def wrap_ssh_client(root):
+    """Makes the unpacked ssh work outside the hosts too, where its libraries are not in their usual place."""
+    SSH_CLIENT.mkdir()
+    libraries = shlex.quote(f"{root}/usr/lib/{sysconfig.get_config_var('MULTIARCH')}")
+    for name in ("ssh", "ssh-add", "ssh-agent", "ssh-keygen", "ssh-keyscan"):
+        program = shlex.quote(f"{root}/usr/bin/{name}")
+        (SSH_CLIENT / name).write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {program} "$@"\n')
+        (SSH_CLIENT / name).chmod(0o755)
 
 
 def fill_wheelhouse(python, locks):
@@ -109,6 +143,8 @@ def main():
     with open(TOOLS / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         done = [once(TOOLS / name / "installed", install_group, group, TOOLS / name) for name, group in GROUPS.items()]
+        for name, packages in HOST_PACKAGES.items():
+            done.append(once(TOOLS / name / "installed", install_for_hosts, packages, TOOLS / name))
         for name, version in MPI_PLUGINS.items():
             done.append(once(TOOLS / name / "installed", install_plugin, f"{name}=={version}", TOOLS / name))
 

@@ -13,9 +13,10 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import sandbox
 from tests.support.cluster import Cluster
+from tests.support.hosts import Hosts
 from tests.support.lab import PROGRAMS, Lab
 from tests.support.repo import Repo
-from tests.support.tools import CORPUS, installed
+from tests.support.tools import CORPUS, HOST_PACKAGES, SSH_CLIENT, TOOLS, installed
 
 OTHER_CLUSTER = os.environ.get("MUSTER_TEST_KUBECONFIG")
 REAL_ACCOUNT = os.environ.get("MUSTER_TEST_REAL_ACCOUNT")
@@ -51,14 +52,14 @@ def pytest_configure(config):
         if name.startswith(unwanted) and not name.startswith("MUSTER_TEST_"):
             del os.environ[name]
     os.environ.update(_FIXED if REAL_ACCOUNT else _FIXED | _NO_LOGINS)
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(SSH_CLIENT)])
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     absent = {name for name, given in {"corpus": CORPUS.is_dir(), "real_account": REAL_ACCOUNT}.items() if not given}
     for item in items:
-        if {"lab", "cluster", "cloud", "azure"} & set(item.fixturenames):
+        if {"lab", "cluster", "cloud", "azure", "hosts"} & set(item.fixturenames):
             item.add_marker("cluster")
     deselected = [item for item in items if absent & {marker.name for marker in item.iter_markers()}]
     config.hook.pytest_deselected(items=deselected)
@@ -126,3 +127,14 @@ def cluster(request, tmp_path):
         request.getfixturevalue("repo").env |= made.env
     yield made
     made.close()
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    """SSH hosts and a Slurm cluster of this test's own, to break as it likes."""
+    if not sandbox.inside():
+        pytest.skip("the hosts need root on Linux, and neither MUSTER_TEST_KUBECONFIG nor MUSTER_TEST_REAL_ACCOUNT set")
+    for name in HOST_PACKAGES:
+        installed(TOOLS / name / "installed")
+    with Hosts(tmp_path_factory.mktemp("hosts")) as made:
+        yield made

@@ -17,6 +17,12 @@ FRUGAL = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
 OTHER_PYTHONS = ("3.9", "3.10", "3.15")
 # Each has a folder of its own: both are the module `pytest_mpi`, and one starts MPI in any pytest that finds it.
 MPI_PLUGINS = {"pytest-mpi": "0.6", "mpi-pytest": "2026.0"}
+# Debian's packages for the SSH and Slurm hosts. Each entry is unpacked, with what it needs and this machine lacks, into
+# TOOLS/NAME/root, which the hosts see laid over their /usr and under their /etc.
+HOST_PACKAGES = {
+    "hosts": "slurmd slurmctld slurm-client slurm-wlm-plugins munge openssh-server openssh-client python3-venv procps",
+}
+SSH_CLIENT = TOOLS / "hosts" / "client"
 
 
 def tool(name):

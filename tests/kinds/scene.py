@@ -9,7 +9,7 @@ from muster.platforms.kubernetes.manifests.containers import SeenContainers
 from muster.platforms.kubernetes.manifests.render import ClusterFacts, render_for
 from muster.platforms.kubernetes.manifests.state import LaunchState
 from muster.platforms.kubernetes.placement import PodPlacement
-from muster.platforms.kubernetes.pods.watching import ObserverThreads
+from muster.platforms.streaming.threads import ObserverThreads
 from muster.verdict.evidence import Evidence
 from muster.verdict.judge import judge
 from tests.kinds import documents as d

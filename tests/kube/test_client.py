@@ -6,11 +6,12 @@ import json
 import pytest
 import yaml
 
-from muster.clients.kube.client import Client, Stop
+from muster.clients.kube.client import Client
 from muster.clients.kube.endpoint import Endpoint, Token
 from muster.clients.kube.resources import CONFIG_MAPS
 from muster.clients.kube.watch import Changed, Current, Interrupted, watch
 from muster.core.errors import InfrastructureError, TryAgain
+from muster.core.threads import Stop
 from muster.model.config import ClusterConfig
 from muster.platforms.kubernetes.credential import write_kubeconfig
 from tests.kube.jobs import write_job

@@ -6,7 +6,7 @@ from muster.agent.events import Fault
 from muster.agent.spec import Spec
 from muster.platforms.kubernetes.agent_jobs.nodes import Liveness
 from muster.platforms.kubernetes.pods.connection import PodConnection
-from muster.platforms.kubernetes.pods.watching import ObserverThreads
+from muster.platforms.streaming.threads import ObserverThreads
 from tests.kube.observing import SILENT_NODE, Clock, Recorder, log_server
 from tests.support.waiting import wait_for
 

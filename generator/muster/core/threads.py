@@ -5,9 +5,11 @@ What a thread raises reaches whoever waits for it, and none keeps the process fr
 
 from __future__ import annotations
 
+import random
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -36,3 +38,35 @@ def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> li
     futures = [in_background(work, item) for item in items]
     wait(futures)
     return [future.result() for future in futures]
+
+
+class Stop(threading.Event):
+    """An Event that also interrupts the streams that threads are blocked on, when it is set."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._interrupts: set[Callable[[], None]] = set()
+        self._interrupts_lock = threading.RLock()
+
+    def set(self) -> None:
+        with self._interrupts_lock:
+            super().set()
+            for interrupt in self._interrupts:
+                interrupt()
+
+    @contextmanager
+    def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """Calls `interrupt` if this is set before or during the block."""
+        with self._interrupts_lock:
+            self._interrupts.add(interrupt)
+            if self.is_set():
+                interrupt()
+        try:
+            yield
+        finally:
+            with self._interrupts_lock:
+                self._interrupts.discard(interrupt)
+
+    def back_off(self, failures: int) -> None:
+        """Waits longer the more tries in a row have failed, up to two seconds."""
+        self.wait(min(0.05 * 2 ** min(failures, 6), 2.0) * random.uniform(0.5, 1.0))

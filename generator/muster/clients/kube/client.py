@@ -8,11 +8,10 @@ from __future__ import annotations
 import copy
 import ipaddress
 import json
-import random
 import ssl
 import threading
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
@@ -24,6 +23,7 @@ from muster.agent.reasons import Reason
 from muster.clients.kube.endpoint import Credentials, Endpoint
 from muster.clients.kube.resources import BUILT_IN, Object, Resource
 from muster.core.errors import InfrastructureError, TryAgain
+from muster.core.threads import Stop
 
 CONNECT_SECONDS = 10.0
 _ANSWER_SECONDS = 30.0
@@ -212,38 +212,6 @@ class Client:
                 self._pools.clear()
                 self._pools[credentials.tls] = _new_pool(credentials)
             return self._pools[credentials.tls]
-
-
-class Stop(threading.Event):
-    """An Event that also interrupts the streams that threads are blocked on, when it is set."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._interrupts: set[Callable[[], None]] = set()
-        self._interrupts_lock = threading.RLock()
-
-    def set(self) -> None:
-        with self._interrupts_lock:
-            super().set()
-            for interrupt in self._interrupts:
-                interrupt()
-
-    @contextmanager
-    def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """Calls `interrupt` if this is set before or during the block."""
-        with self._interrupts_lock:
-            self._interrupts.add(interrupt)
-            if self.is_set():
-                interrupt()
-        try:
-            yield
-        finally:
-            with self._interrupts_lock:
-                self._interrupts.discard(interrupt)
-
-    def back_off(self, failures: int) -> None:
-        """Waits longer the more tries in a row have failed, up to two seconds."""
-        self.wait(min(0.05 * 2 ** min(failures, 6), 2.0) * random.uniform(0.5, 1.0))
 
 
 class ApiError(InfrastructureError):

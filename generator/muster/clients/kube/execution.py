@@ -17,7 +17,6 @@ import websocket
 from muster.clients.kube.client import (
     CONNECT_SECONDS,
     Client,
-    Stop,
     connection_failure,
     encode_query,
     proxy_for,
@@ -26,6 +25,7 @@ from muster.clients.kube.client import (
 from muster.clients.kube.endpoint import Credentials
 from muster.clients.kube.resources import PODS
 from muster.core.errors import TryAgain
+from muster.core.threads import Stop
 
 STDIN, STDOUT, STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CAN_CLOSE_STDIN = "v5.channel.k8s.io"

@@ -6,9 +6,10 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from muster.clients.kube.client import ApiError, Client, Labels, Stop, refusal, selector
+from muster.clients.kube.client import ApiError, Client, Labels, refusal, selector
 from muster.clients.kube.resources import Object, Resource
 from muster.core.errors import MusterError
+from muster.core.threads import Stop
 
 # The server ends each watch after this long, so a stream that is silent for longer is dead.
 _WATCH_SECONDS = 15

@@ -27,7 +27,7 @@ from muster.platforms.kubernetes.agent_jobs.nodes import (
 from muster.platforms.kubernetes.agent_jobs.render import CONTAINER, render
 from muster.platforms.kubernetes.placement import as_pod_placement
 from muster.platforms.kubernetes.pods import admission, inspection, network, templates
-from muster.platforms.kubernetes.pods.connection import PodConnection, relay_for
+from muster.platforms.kubernetes.pods.connection import PodConnection
 from muster.platforms.kubernetes.pods.inspection import log_tail
 from muster.platforms.kubernetes.pods.status import (
     StartDiagnosis,
@@ -36,7 +36,9 @@ from muster.platforms.kubernetes.pods.status import (
     container_statuses,
     disruption,
 )
-from muster.platforms.kubernetes.pods.watching import LaunchWatch, ObserverThreads
+from muster.platforms.kubernetes.pods.watching import LaunchWatch
+from muster.platforms.streaming.connection import relay_for
+from muster.platforms.streaming.threads import ObserverThreads
 
 _OUTAGE_WORTH_TELLING_SECONDS = 5
 

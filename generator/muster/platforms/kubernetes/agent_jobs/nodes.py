@@ -18,7 +18,7 @@ from muster.model.backend import Launch, Payload
 from muster.platforms.kubernetes.pods.connection import PodConnection
 from muster.platforms.kubernetes.pods.status import Clock, abnormal_end, container_state, on_silent_node
 from muster.platforms.kubernetes.pods.templates import NODE_SETUP
-from muster.platforms.kubernetes.pods.watching import ObserverThreads
+from muster.platforms.streaming.threads import ObserverThreads
 
 # On the pods of an elastic job, whose nodes are numbered in the order in which they came.
 NODE_LABEL = "muster-node"

@@ -24,7 +24,8 @@ from muster.platforms.kubernetes.manifests.state import LaunchState
 from muster.platforms.kubernetes.pods import inspection, network
 from muster.platforms.kubernetes.pods.admission import check_shared
 from muster.platforms.kubernetes.pods.status import container_state
-from muster.platforms.kubernetes.pods.watching import LaunchWatch, ObserverThreads
+from muster.platforms.kubernetes.pods.watching import LaunchWatch
+from muster.platforms.streaming.threads import ObserverThreads
 
 _RANKS = "muster-ranks"
 

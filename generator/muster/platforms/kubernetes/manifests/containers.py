@@ -18,7 +18,7 @@ from muster.platforms.kubernetes.placement import gpu_resource
 from muster.platforms.kubernetes.pods import templates
 from muster.platforms.kubernetes.pods.connection import PodConnection
 from muster.platforms.kubernetes.pods.status import abnormal_end, container_statuses
-from muster.platforms.kubernetes.pods.watching import ObserverThreads
+from muster.platforms.streaming.threads import ObserverThreads
 
 _NAMES_FILE = "containers.json"
 

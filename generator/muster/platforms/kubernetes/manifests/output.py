@@ -16,15 +16,16 @@ from muster.agent.events import Fault, LogCut, Notice
 from muster.agent.follow import EVENTS, Chunk, Manifest
 from muster.agent.reasons import Reason
 from muster.agent.spec import MAX_LOG_BYTES, Role
-from muster.clients.kube.client import ApiError, Client, Stop
+from muster.clients.kube.client import ApiError, Client
 from muster.clients.kube.execution import execute
 from muster.clients.kube.resources import PODS
 from muster.core.errors import MusterError
 from muster.core.files import write_atomically
+from muster.core.threads import Stop
 from muster.model.backend import Launch, Payload
 from muster.platforms.kubernetes.pods import boot
 from muster.platforms.kubernetes.pods.connection import PodConnection
-from muster.platforms.kubernetes.pods.watching import ObserverThreads
+from muster.platforms.streaming.threads import ObserverThreads
 
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)) ")
 _TAIL_BYTES = 8000

@@ -17,7 +17,7 @@ from muster.jobfiles.kubernetes.names import name_of
 from muster.jobfiles.kubernetes.pods import PodLayout
 from muster.platforms.kubernetes.manifests.containers import Container, RunEnd
 from muster.platforms.kubernetes.manifests.render import Rendered, is_companion
-from muster.platforms.kubernetes.pods.watching import ObserverThreads
+from muster.platforms.streaming.threads import ObserverThreads
 from muster.verdict import blame
 
 # A container that its file lets fail, and that has failed this often in one pod, is in a loop with no end.

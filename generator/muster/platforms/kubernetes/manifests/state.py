@@ -19,7 +19,7 @@ from muster.platforms.kubernetes.manifests.rules import ContainerReporter, JobEn
 from muster.platforms.kubernetes.placement import as_pod_placement
 from muster.platforms.kubernetes.pods.status import Clock, StartDiagnosis, disruption, on_silent_node
 from muster.platforms.kubernetes.pods.templates import QUEUE_LABEL
-from muster.platforms.kubernetes.pods.watching import ObserverThreads
+from muster.platforms.streaming.threads import ObserverThreads
 
 # After an outage of the control plane, healthy nodes can be marked as silent for a moment.
 _MARKED_SECONDS = 10

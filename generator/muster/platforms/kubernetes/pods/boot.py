@@ -5,20 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from muster.agent import receiver
+from muster.agent.boot import FIND_PYTHON
 from muster.agent.spec import Layout
 
 # An emptyDir, so that it can be written whatever the image and the user.
 ROOT = "/muster"
 LAYOUT = Layout(Path(ROOT))
-NO_PYTHON = "muster: the image has no Python 3.9 or later on its PATH"
-
-# Kubernetes rewrites "$(" and "$$" in a container's command, so neither is used.
-_FIND_PYTHON = f"""\
-for python in python3 python python3.14 python3.13 python3.12 python3.11 python3.10 python3.9 ''; do
-  "$python" -I -S -c 'import sys; sys.exit(sys.hexversion < 0x3090000)' 2>/dev/null && break
-done
-[ -n "$python" ] || {{ echo '{NO_PYTHON}' >&2; exit 127; }}
-"""
+# Kubernetes rewrites "$(" and "$$" in a container's command, so these scripts use neither.
 
 # The shell stays as process 1: it reaps orphans, and ends the container at once when the pod is deleted.
 _AS_INIT = """\
@@ -57,14 +51,14 @@ def container_command(arguments: Sequence[str], *, outlasts_term: bool = False) 
 
     If it `outlasts_term`, SIGTERM stops the agent's command, and the container stays until its files are fetched.
     """
-    script = _FIND_PYTHON + (_STOPPED_BY_TERM if outlasts_term else _AS_INIT)
+    script = FIND_PYTHON + (_STOPPED_BY_TERM if outlasts_term else _AS_INIT)
     return ["sh", "-c", script, "muster", "-I", "-S", "-c", _AWAIT_SPEC, *arguments]
 
 
 def receive_command() -> list[str]:
-    """Returns a command that runs receiver.py, which then becomes the agent's `follow`."""
-    source = Path(__file__).with_name("receiver.py").read_text()
-    script = _FIND_PYTHON + 'exec "$python" "$@"'
+    """Returns a command that runs agent/receiver.py, which then becomes the agent's `follow`."""
+    source = Path(receiver.__file__).read_text()
+    script = FIND_PYTHON + 'exec "$python" "$@"'
     return ["sh", "-c", script, "muster", "-I", "-S", "-c", source, ROOT, *agent_arguments("follow")]
 
 

@@ -1,55 +1,22 @@
-"""Connects to one container: the payload goes in once, and the node's files come out until all have been fetched."""
+"""Connects to one container, by an exec."""
 
 from __future__ import annotations
 
-import json
-import threading
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
 
-from muster.agent.events import Fault
-from muster.agent.follow import HEARTBEAT_SECONDS, Decoder, Heartbeat, Manifest
-from muster.agent.reasons import Reason
 from muster.agent.spec import Spec
-from muster.clients.kube.client import ApiError, Client, Stop
-from muster.clients.kube.execution import Execution, execute
-from muster.core.errors import MusterError, TryAgain
-from muster.model.backend import Damaged, Payload
+from muster.clients.kube.client import ApiError, Client
+from muster.clients.kube.execution import execute
+from muster.core.errors import MusterError
+from muster.core.threads import Stop
+from muster.model.backend import Payload
 from muster.platforms.kubernetes.pods import boot
-from muster.platforms.kubernetes.pods.watching import ObserverThreads
-
-# A smaller payload is sent sooner than the other pods could wait for the first.
-_RELAY_FROM_BYTES = 8 << 20
-
-_SILENCE_SECONDS = 5 * HEARTBEAT_SECONDS
-_MOST_DAMAGED_TRIES = 8
-# More uploads at once would only share the same uplink, and time out together.
-_uploads = threading.BoundedSemaphore(8)
+from muster.platforms.streaming.connection import Execution, NodeConnection, Relay
+from muster.platforms.streaming.threads import ObserverThreads
 
 
-@dataclass
-class Relay:
-    """Lets a job's pods take the payload from the first of them, so that it is uploaded only once.
-
-    A connection holds `turn` while it uploads. `source` is the address and port of a pod that has the payload.
-    """
-
-    turn: threading.Lock = field(default_factory=threading.Lock)
-    source: tuple[str, int] | None = None
-
-
-def relay_for(payload: Payload, nodes: int) -> Relay | None:
-    """Returns a Relay where one would save time."""
-    return Relay() if nodes > 1 and payload.size >= _RELAY_FROM_BYTES else None
-
-
-class PodConnection:
-    """Sends the payload to one node and follows its files, through any outage, until it is `collected` or closed.
-
-    `spec` says which node that is. Whether the pod is lost is for the connection's owner to say. The words that the
-    container answers with are those of receiver.py.
-    """
+class PodConnection(NodeConnection):
+    """The connection to a node that is a container of a pod."""
 
     def __init__(
         self,
@@ -63,124 +30,11 @@ class PodConnection:
         follow: bool = True,
         relay: Relay | None = None,
     ) -> None:
-        self.node = spec.position.node
-        self.collected = False
-        # By time.monotonic().
-        self.last_heard = time.monotonic()
-        # Why the last try failed; empty while the stream works.
-        self.failure = ""
-        self._threads, self._client, self._pod, self._container = threads, client, pod, container
-        self._spec, self._payload, self._follows = spec, payload, follow
-        self._relay = relay
-        self._stop = Stop()
-        self._failures = 0
-        self._was_fed = False
-        threads.spawn(self._run)
+        self._client, self._pod, self._container = client, pod, container
+        super().__init__(threads, f"pod {pod}", spec, payload, follow=follow, relay=relay)
 
-    def close(self) -> None:
-        self._stop.set()
+    def _start_receiver(self, stop: Stop, silence: float) -> AbstractContextManager[Execution]:
+        return execute(self._client, self._pod, self._container, boot.receive_command(), stop=stop, silence=silence)
 
-    def _run(self) -> None:
-        damaged_tries = 0
-        with self._threads.stop.interrupting(self.close):
-            while not self._stop.is_set():
-                try:
-                    return self._attach()
-                except Damaged as error:
-                    damaged_tries += 1
-                    self.failure = str(error)
-                    if damaged_tries == _MOST_DAMAGED_TRIES:
-                        return self._give_up(Reason.NO_EVIDENCE, "cannot exchange files with")
-                except MusterError as error:
-                    self.failure = str(error)
-                    if isinstance(error, ApiError) and error.status == 403:
-                        return self._give_up(Reason.PERMISSION, "may not exec into")
-                self._failures += 1
-                self._stop.back_off(self._failures)
-        return None
-
-    def _give_up(self, reason: Reason, what: str) -> None:
-        self._threads.emit(Fault(reason, f"muster {what} pod {self._pod}: {self.failure}", self.node, gone=True))
-
-    def _attach(self) -> None:
-        # A node that is merely slow gets longer each time.
-        silence = _SILENCE_SECONDS * min(1 + self._failures, 6)
-        command = boot.receive_command()
-        with execute(self._client, self._pod, self._container, command, stop=self._stop, silence=silence) as execution:
-            output = execution.output()
-            word = self._line(output)
-            if word == b"hungry" and self._was_fed:
-                # It is another container by now, and would run the command a second time.
-                self.failure = "its container was restarted before its files were fetched"
-                self._give_up(Reason.NO_EVIDENCE, "lost the run in")
-                return
-            if word == b"hungry":
-                word = self._send_payload(execution, output)
-            self._was_fed |= word == b"fed"
-            if word == b"fed" and not self._follows:
-                return
-            if word == b"fed":
-                execution.write(json.dumps(self._threads.offsets(self.node)).encode() + b"\n")
-                self._follow(output)
-            if self.collected:
-                return
-            if execution.exit_code == 1:
-                raise Damaged(execution.errors.rpartition("\n")[2])
-            raise TryAgain(f"the command in the pod ended with {execution.exit_code}. {execution.errors}")
-
-    def _send_payload(self, execution: Execution, output: Iterator[bytes]) -> bytes:
-        """Sends the payload, and returns the receiver's next word.
-
-        Only the first try goes through the relay, so any fault of the relay costs one try.
-        """
-        relay, self._relay = self._relay, None
-        if relay is None:
-            self._upload(execution)
-            return self._line(output)
-        with relay.turn:
-            if relay.source is None:
-                self._upload(execution, share=True)
-                word, _, port = self._line(output).partition(b" ")
-                relay.source = (self._spec.position.address, int(port)) if port.isdigit() else None
-                return word
-        self._send_header(execution, peer=relay.source)
-        return self._line(output)
-
-    def _send_header(self, execution: Execution, **more: object) -> None:
-        payload, spec = self._payload, self._spec
-        header = {"size": payload.size, "sha256": payload.sha256, "spec": spec.to_json().decode(), "token": spec.token}
-        execution.write(json.dumps(header | more).encode() + b"\n")
-
-    def _upload(self, execution: Execution, **more: object) -> None:
-        with _uploads, self._payload.path.open("rb") as file:
-            self._send_header(execution, **more)
-            try:
-                while block := file.read(1 << 20):
-                    execution.write(block)
-                    self.last_heard = time.monotonic()
-            except TryAgain:
-                pass  # if the receiver ended, as on a full disk, the next read says why
-
-    def _follow(self, output: Iterator[bytes]) -> None:
-        decoder = Decoder()
-        for data in output:
-            self.last_heard, self.failure, self._failures = time.monotonic(), "", 0
-            try:
-                frames = list(decoder.feed(data))
-            except ValueError as error:
-                raise Damaged(str(error)) from error
-            for frame in frames:
-                if not isinstance(frame, Heartbeat):
-                    self._threads.write(self.node, frame)
-                if isinstance(frame, Manifest):
-                    self.collected = True
-                    return
-
-    def _line(self, output: Iterator[bytes]) -> bytes:
-        """Returns the receiver's next line. It writes nothing after a line until it has been answered."""
-        line = b""
-        for data in output:
-            line, self.last_heard = line + data, time.monotonic()
-            if line.endswith(b"\n"):
-                break
-        return line.strip(b".\n")
+    def _is_forbidden(self, error: MusterError) -> bool:
+        return isinstance(error, ApiError) and error.status == 403

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from muster.agent.boot import NO_PYTHON
 from muster.agent.events import Fault, Waiting
 from muster.agent.reasons import Reason
 from muster.clients.kube.resources import Object, condition, holds
 from muster.platforms.kubernetes.placement import PodPlacement
-from muster.platforms.kubernetes.pods.boot import NO_PYTHON
 
 # Returns seconds, as time.monotonic does.
 Clock = Callable[[], float]

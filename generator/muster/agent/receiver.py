@@ -1,4 +1,4 @@
-"""Receives the payload in a container. It runs as `python -c`, on Python 3.9 and the standard library only.
+"""Receives the payload on a node. In a container it runs as `python -c`, so it imports nothing of the agent.
 
 It says "hungry" and reads a JSON line (size, sha256, spec, token) and the payload, unless it has had them. Then it says
 "fed", and becomes the command in its arguments. If the line names a `peer`, the payload comes from there, with a dot

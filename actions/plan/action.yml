@@ -20,7 +20,7 @@ inputs:
 
 outputs:
   matrix:
-    description: JSON for strategy.matrix. Each entry has a `lane`, its `cells`, the `minutes` that its jobs may take, and `job-minutes` for the whole job.
+    description: JSON for strategy.matrix. Each entry has a `lane`, its `cells`, the `minutes` that its jobs may take, and `job-minutes` for the whole job. Its other fields are for generated workflows.
     value: ${{ steps.muster.outputs.matrix }}
   cells:
     description: The chosen cells' ids, between spaces. Empty when `paths` chose none; GitHub fails on an empty matrix, so test for that.

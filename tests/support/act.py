@@ -65,11 +65,14 @@ class Job:
 class Act:
     """`env` reaches every step, with `repo.env`; None removes a variable. `secrets` reach only the steps that ask.
 
+    `runners` is labels that exist besides each plain `runs-on` of the workflow. act skips a job that has no runner.
+
     All runs share one installation of muster, unless `env` removes MUSTER_INSTALL_DIR.
     """
 
-    def __init__(self, repo, *, secrets=None, env=None):
+    def __init__(self, repo, *, secrets=None, env=None, runners=()):
         self.repo, self.secrets, self.env = repo, dict(secrets or {}), dict(env or {})
+        self.runners = {"ubuntu-24.04", "ubuntu-latest", *runners}
         self._act = tool("act")
         installed(WHEELHOUSE)
 
@@ -91,7 +94,7 @@ class Act:
             "GITHUB_RUN_ATTEMPT": run.attempt,
             **{name: value for name, value in self.env.items() if name.startswith("GITHUB_")},
         }
-        labels = {"ubuntu-24.04", "ubuntu-latest", *re.findall(r"runs-on: ([\w.-]+)$", text, re.MULTILINE)}
+        labels = {*self.runners, *re.findall(r"runs-on: ([\w.-]+)$", text, re.MULTILINE)}
         command = [
             *(self._act, event, "--json", "-W", path, "-e", scratch / "event.json", *(["-j", job] if job else [])),
             *("--action-offline-mode", "--no-cache-server", "--container-daemon-socket=-", "--concurrent-jobs=8"),

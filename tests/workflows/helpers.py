@@ -1,6 +1,8 @@
 """Configs, and the generator run in this process."""
 
+import json
 import re
+from pathlib import Path
 
 from ruamel.yaml import YAML
 
@@ -8,6 +10,7 @@ from muster.config.load import load_config
 from muster.workflows import tree
 from muster.workflows.github import github_changes
 from tests.support.act import PUBLISHED
+from tests.support.lint import node
 
 CLOUD = {
     "clusters": {
@@ -35,6 +38,14 @@ def generate(repo, content=None, name="s"):
 def step(job, action):
     (found,) = [each for each in job["steps"] if re.search(f"/{action}(@|$)", each.get("uses", ""))]
     return found
+
+
+def evaluate(repo, asked):
+    """Returns what GitHub's own evaluator makes of each (expression, context), as text."""
+    (repo.temp / "asked.json").write_text(json.dumps(asked))
+    done = node(Path(__file__).with_name("evaluate.mjs"), repo.temp / "asked.json")
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout)
 
 
 def secrets_of(part):

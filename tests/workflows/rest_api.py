@@ -46,5 +46,5 @@ class RestApi:
         if path == "artifacts":
             named = [each for each in self.artifacts if call.query.get("name") in (None, each["name"])]
             return {"total_count": len(named), "artifacts": named[: int(call.query.get("per_page", 30))]}
-        found = re.fullmatch(r"runs/(\d+)", path)
+        found = re.fullmatch(r"runs/(\d+)(/attempts/1)?", path)
         return (found and self.runs.get(int(found[1]))) or Reply(404, {"message": "Not Found"})

@@ -10,9 +10,9 @@ from tests.results.stored import store
 SUCCEEDED = {"plan": "success", "test": "success", "cleanup": "success"}
 
 
-def gate(repo, jobs, cells, code, plan=""):
+def gate(repo, jobs, cells, code, plan="", cleanup="requested"):
     """Only s_a has a result. Returns the verdict and the summary."""
-    store(repo.temp / "lanes/one", "s_a", cleanup="requested")
+    store(repo.temp / "lanes/one", "s_a", cleanup=cleanup)
     inputs = {"FROM": repo.temp / "lanes", "CELLS": cells, "JOBS": json.dumps(SUCCEEDED | jobs), "PLAN": plan}
     outputs, summary = repo.temp / "outputs", repo.temp / "summary"
     env = {f"MUSTER_INPUT_{name}": value for name, value in inputs.items()}
@@ -57,3 +57,8 @@ def test_the_gate(repo, jobs, cells, code, verdict, why):
 )
 def test_no_cell_passes_only_on_the_plans_word(repo, plan, planned, code, why):
     assert why in gate(repo, {"plan": planned, "test": "skipped", "cleanup": "skipped"}, "", code, plan)[1]
+
+
+@pytest.mark.parametrize(("plan", "code"), [("beyond-cleanup=s_b", 0), ("beyond-cleanup=s_b s_a", 3)])
+def test_the_cleanup_job_does_not_vouch_for_a_lanes_own_runner(repo, plan, code):
+    assert gate(repo, {}, "s_a", code, plan, cleanup="failed")[0] == ("infrastructure" if code else "passed")

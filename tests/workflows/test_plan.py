@@ -123,6 +123,17 @@ def test_the_base_is_not_tested_in_place_of_a_pull_request(change, name):
     assert "checks out the base" in printed
 
 
+def test_a_merge_of_another_push_is_not_tested_in_place_of_the_labelled_commit(change):
+    change.workflow = generate(change.repo, config(on={"pull_request": {"label": "gpu", "forks": "run"}}))
+    merge = change.repo.git("commit-tree", "-p", change.base, "-p", change.head, "-m", "Merge", "HEAD^{tree}")
+    change.repo.git("switch", "--detach", merge)
+    assert change.action(label="gpu")[0]["count"] == "1"
+    merged, change.head = change.head, "1" * 40
+    outputs, printed = change.action(label="gpu", code=2)
+    assert f"GitHub's merge is of {merged}" in printed
+    assert not outputs
+
+
 @pytest.mark.parametrize("commit", ["merge", "head"])
 def test_pull_request_target_works_with_a_checkout_of_the_change(change, commit):
     change.repo.git("switch", "--detach", getattr(change, commit))

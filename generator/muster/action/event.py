@@ -29,10 +29,28 @@ def merged_base(root: Path) -> str | None:
 
     The event's own `base.sha` can be older than this commit.
     """
+    parents = _parents(root)
+    return parents[0] if parents[1:] == [pull_request().get("head", {}).get("sha")] else None
+
+
+def _parents(root: Path) -> list[str]:
     # Unlike `rev-parse`, this names the parents in a shallow clone too.
     headers = git_value(root, "cat-file", "commit", "HEAD").partition("\n\n")[0].splitlines()
-    parents = [line.removeprefix("parent ") for line in headers if line.startswith("parent ")]
-    return parents[0] if parents[1:] == [pull_request().get("head", {}).get("sha")] else None
+    return [line.removeprefix("parent ") for line in headers if line.startswith("parent ")]
+
+
+def refuse_merge_of_another_head(root: Path) -> None:
+    """Raises BadInput if the checkout is a merge of another commit than the one that the run reports on.
+
+    GitHub makes the merge in the background, so it can be that of an earlier or a later push.
+    """
+    request = pull_request()
+    head, merged = request.get("head", {}).get("sha"), _parents(root)[1:]
+    if head and merged and not request.get("merged") and head not in (*merged, git_value(root, "rev-parse", "HEAD")):
+        raise BadInput(
+            f"this run is for commit {head}, but GitHub's merge is of {merged[0]}. A re-run would get the same merge, "
+            "so start a new one: push again, add the suite's label again, or reopen the pull request"
+        )
 
 
 def changed_files(root: Path) -> list[str] | None:

@@ -28,9 +28,10 @@ from muster.plan.worst_case import MAX_LANE_SECONDS, check_budget, lane_seconds,
 from muster.report.discovery import StoredCell, find_results
 from muster.report.publishing import red_if_stopped, report_artifacts, without_result
 from muster.run.results import with_cleanup
+from muster.workflows.forks import check_open_to_forks
 from muster.workflows.github import NO_RUN
-from muster.workflows.steps import inventory
-from muster.workflows.suite import check_size
+from muster.workflows.runners import LaneRunners
+from muster.workflows.suite import check_size, generated_for
 from muster.workflows.triggers import KEEP, Form
 
 # Around the job itself: the checkout, the user's own steps, deletion and uploads.
@@ -54,12 +55,16 @@ def plan(inputs: Inputs) -> int:
         raise BadInput(f"give the action a `suite`: one of {', '.join(config.suites)}")
     suite = config.suites[all_cells[0].suite]
     event.refuse_untested_change(config.root)
+    check_open_to_forks(config, all_cells)
+    runners = LaneRunners(config, suite, all_cells)
     if listed := inputs.lines("generated-for"):
         event.refuse_enterprise_server()
-        _check_current(config, listed, inventory(all_cells))
+        _check_current(config, listed, generated_for(suite, all_cells, runners))
+        if suite.triggers.forks == "run":
+            event.refuse_merge_of_another_head(config.root)
     marker = earlier_verdict.marker_name(suite, config.root) if inputs.text("token") else ""
     if marker and (earlier := earlier_verdict.verdict_to_repeat(suite, marker, inputs.text("token"))):
-        return _repeat(earlier)
+        return _repeat(earlier, runners)
 
     form, answers = Form.of(suite, all_cells), dict(inputs.pairs("form"))
     given = form.given_inputs(answers) | dict(inputs.pairs("inputs"))
@@ -80,18 +85,18 @@ def plan(inputs: Inputs) -> int:
     for lane in lanes:
         console.info(f"{lane.id}: {', '.join(cell.id for cell in lane.cells)}")
     console.info(f"{len(ids)} of {len(all_cells)} cell(s), in {len(lanes)} job(s)")
-    _set_plan(lanes, given, partial=len(ids) < len(all_cells))
+    _set_plan(lanes, runners, given, partial=len(ids) < len(all_cells))
     if marker:
         earlier_verdict.write_marker(marker)
         set_outputs({"marker": marker})
     return 0
 
 
-def _set_plan(lanes: Sequence[Lane], given: Mapping[str, str], *, partial: bool) -> None:
+def _set_plan(lanes: Sequence[Lane], runners: LaneRunners, given: Mapping[str, str], *, partial: bool) -> None:
     cells = _cells(lanes)
     outputs = {
         "count": len(cells),
-        "matrix": {"include": [_matrix_entry(lane) for lane in lanes]},
+        "matrix": {"include": [_matrix_entry(lane) | runners.matrix_fields(lane.cells[0]) for lane in lanes]},
         "images": [build.key for build in needs.builds_of(cells)],
         "inputs": given,
         "partial": partial,
@@ -100,12 +105,12 @@ def _set_plan(lanes: Sequence[Lane], given: Mapping[str, str], *, partial: bool)
     set_outputs({"cells": ids} | {name: json.dumps(value) for name, value in outputs.items()})
 
 
-def _repeat(earlier: earlier_verdict.EarlierVerdict) -> int:
+def _repeat(earlier: earlier_verdict.EarlierVerdict, runners: LaneRunners) -> int:
     """Plans no cell, and ends as the earlier run did.
 
     A failure is this job's own, so that "Re-run failed jobs" plans again, and then runs the tests.
     """
-    _set_plan([], {}, partial=True)
+    _set_plan([], runners, {}, partial=True)
     set_outputs({"repeats": earlier.run})
     (console.info if earlier.passed else console.error)(_repetition(earlier.run, passed=earlier.passed))
     return 0 if earlier.passed else 1
@@ -166,7 +171,8 @@ def _judge(inputs: Inputs, root: Path, out: Path) -> int:
     # All lanes of a workflow check one commit out. What its own steps then do to the files is part of the test.
     found = find_results([Path(inputs.text("from") or out)], planned, any_tree="test" in jobs)
     if jobs.get("cleanup") == "success":
-        found.cells = [_as_deleted(cell) for cell in found.cells]
+        beyond = said.get("beyond-cleanup", "").split()
+        found.cells = [cell if cell.result.cell in beyond else _as_deleted(cell) for cell in found.cells]
     if jobs.get("test") == "failure" and exit_code(found.results):
         # The cells say why.
         del jobs["test"]

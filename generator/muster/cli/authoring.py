@@ -53,16 +53,19 @@ def plan_command(selection: Selection, inputs: dict[str, str], as_json: bool) ->
     from muster.plan.checking import check_jobs
     from muster.plan.lanes import plan_lanes
     from muster.plan.worst_case import check_budget
+    from muster.workflows.forks import check_open_to_forks
 
     config = load_config(Path.cwd())
     lanes = plan_lanes(config, selection, context.detect(config.root, inputs))
     check_jobs(lanes)
-    warn_of_unmatched_paths(config, [cell for lane in lanes for cell in lane.cells])
+    cells = [cell for lane in lanes for cell in lane.cells]
+    check_open_to_forks(config, cells)
+    warn_of_unmatched_paths(config, cells)
     if as_json:
         console.data(json.dumps(showing.as_json(config, lanes), indent=2))
     else:
         console.show(showing.as_text(config, lanes))
-    for note in dict.fromkeys(note for lane in lanes for cell in lane.cells for note in cell.job.notes):
+    for note in dict.fromkeys(note for cell in cells for note in cell.job.notes):
         console.info(f"note: {note}")
     try:
         check_budget(config, lanes)

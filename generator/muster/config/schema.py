@@ -130,11 +130,17 @@ _PATH_FILTERS = {
     "paths-ignore": listing("Not when only these files changed."),
 }
 _TAG_FILTERS = {"tags": listing("Only these tags."), "tags-ignore": listing("All tags but these.")}
+_FORKS: Schema = {
+    "enum": ["never", "run", "reviewed"],
+    "default": "never",
+    "description": "How a fork's pull request is tested. `run`: like any other, in a suite on `local` with no secret. "
+    "`reviewed`: when a maintainer pushes its commit to a branch under `muster-reviewed/`.",
+}
 _TRIGGERS = {
     "push": record("Run on a push, with GitHub's filters.", _BRANCH_FILTERS | _TAG_FILTERS | _PATH_FILTERS),
     "pull_request": record(
         "Run on a pull request, with GitHub's filters.",
-        {"label": text("Only while the pull request has this label.", **_ONE_LINE)} | _BRANCH_FILTERS,
+        {"label": text("Only while the pull request has this label.", **_ONE_LINE), "forks": _FORKS} | _BRANCH_FILTERS,
     ),
     "merge_group": record("Run in the merge queue.", {}),
     "schedule": listing(

@@ -46,6 +46,14 @@ def suite_problems(source: Map) -> Iterator[Problem]:
             message = f"GitHub refuses this beside `{name}`; list it there with a ! in front"
             yield Problem(message, locate(filters, f"{name}-ignore"))
         yield from filter_problems(filters)
+    if section(triggers, "pull_request").get("forks") == "reviewed":
+        for name, patterns in _filters(section(triggers, "push")):
+            if name.startswith("paths") and patterns:
+                message = (
+                    "GitHub would apply this to the pushes of `forks: reviewed` too, and leave a pull request that it "
+                    "filters out without its check; remove it, or give the pushes a suite of their own"
+                )
+                yield Problem(message, locate(triggers, "push", name))
     yield from _unknown_axes(source)
     for text in texts(section(source, "steps")):
         for found in PLACEHOLDER.finditer(text):
@@ -122,13 +130,14 @@ def _triggers(written: Any) -> Triggers:
     def filters(event: str) -> dict[str, tuple[str, ...]] | None:
         if event not in events:
             return None
-        return {name: tuple(values) for name, values in events[event].items() if name != "label" and values}
+        return {name: tuple(values) for name, values in events[event].items() if _FILTER_KEY.fullmatch(name) and values}
 
     lines = (each if isinstance(each, str) else each["cron"] for each in events.get("schedule", ()))
     return Triggers(
         push=filters("push"),
         pull_request=filters("pull_request"),
         label=events.get("pull_request", {}).get("label"),
+        forks=events.get("pull_request", {}).get("forks", Triggers.forks),
         merge_group="merge_group" in events,
         workflow_call="workflow_call" in events,
         schedules=tuple(dict.fromkeys(" ".join(line.split()) for line in lines)),

@@ -94,6 +94,8 @@ class Triggers:
     workflow_call: bool = False
     # Cron lines, or the words hourly, nightly and weekly.
     schedules: tuple[str, ...] = ()
+    # How a pull request from a fork gets tested.
+    forks: Literal["never", "run", "reviewed"] = "never"
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from typing import Any
 
 from muster.core.errors import BadInput, Problem
 from muster.model import registry
-from muster.model.config import Suite
-from muster.model.plan import Lane
+from muster.model.config import LOCAL_CLUSTER, Config, Suite
+from muster.model.plan import Cell, Lane
 from muster.model.result import DEFAULT_FOLDER
 from muster.plan import needs as plan_needs
-from muster.workflows import pins, triggers
+from muster.workflows import forks, pins, triggers
 from muster.workflows.document import Commented, Inline, all_of, expression, require_no_expression, without_empty
+from muster.workflows.runners import IS_POOL, LaneRunners, runner_is_pool
 from muster.workflows.steps import (
     SHORT_MINUTES,
     Step,
@@ -49,7 +50,7 @@ _IMAGES = expression("runner.temp") + "/muster-images"
 _LANE = expression("matrix.lane")
 _NOT_RUN = """\
 if [ "$FORK" = true ]; then
-  why="A pull request from a fork gets no nodes. A maintainer can review it and push it to a branch of this repository."
+  why="{to_a_fork}"
 elif [ "$GITHUB_EVENT_NAME" = pull_request_target ]; then
   why="pull_request_target checks out the base, not the change. Call this suite on pull_request."
 else
@@ -63,10 +64,13 @@ echo "$why" >>"$GITHUB_STEP_SUMMARY"
 class SuiteWorkflow:
     """Builds one suite's workflow, with a method for each of its jobs."""
 
-    def __init__(self, suite: Suite, lanes: Sequence[Lane], home: pins.ActionSource) -> None:
+    def __init__(self, config: Config, suite: Suite, lanes: Sequence[Lane], home: pins.ActionSource) -> None:
         check_size(suite, lanes)
         self.suite, self.home = suite, home
         self.cells = [cell for lane in lanes for cell in lane.cells]
+        forks.check_open_to_forks(config, self.cells)
+        self.runners = LaneRunners(config, suite, self.cells)
+        self.on_own_runner = [cell.id for cell in self.cells if runner_is_pool(cell)]
         self.earlier = earlier_jobs(self.cells)
         self.has_cleanup = bool(remote_clusters(clusters_of(self.cells)))
         self.form = Form.of(suite, self.cells)
@@ -124,7 +128,7 @@ class SuiteWorkflow:
         inputs = {
             "suite": self.suite.slug,
             "form": expression("toJSON(inputs)"),
-            "generated-for": "".join(f"{line}\n" for line in inventory(self.cells)),
+            "generated-for": "".join(f"{line}\n" for line in generated_for(self.suite, self.cells, self.runners)),
         }
         outputs = ["matrix", "cells", "count", "partial"]
         granted, marking = permissions(), []
@@ -231,13 +235,20 @@ class SuiteWorkflow:
             "max-parallel": 1 if registry.must_take_turns(clusters_of(self.cells)) else self.suite.max_parallel,
             "matrix": expression("fromJSON(needs.plan.outputs.matrix)"),
         }
+        granted = permissions(self.to_run)
+        # As in `plan`, a caller would have to grant it too.
+        if self.on_own_runner and not self.suite.triggers.workflow_call:
+            granted["actions"] = Commented(
+                "read", "to ask whether the run that left something on this runner has ended"
+            )
         return self._job(
             f"test {_LANE}",
             needs,
             self._ready(needs),
             expression("matrix.job-minutes"),
             environment=self.suite.environment,
-            permissions=permissions(self.to_run),
+            **self.runners.job_keys(),
+            permissions=granted,
             strategy=without_empty(strategy),
             steps=[
                 checkout(self.whole_checkout),
@@ -262,7 +273,17 @@ class SuiteWorkflow:
         create = lane | {"images": self.image_folder, "keep": expression("inputs.keep"), "wait": False}
         timeout = {"timeout-minutes": expression("matrix.minutes")}
         upload = {"name": artifact, "path": DEFAULT_FOLDER, "overwrite": True, "if-no-files-found": "ignore"}
+        # Neither `cleanup` nor the sweeper reaches a lane's own runner, so the lanes that land there do their work.
+        sweep = step(
+            "Remove what ended runs left on this runner",
+            action("sweep"),
+            {"clusters": LOCAL_CLUSTER.name},
+            when=IS_POOL if len(self.on_own_runner) < len(self.cells) else "",
+            more={"continue-on-error": True, "timeout-minutes": 5},
+        )
+        waits = expression(IS_POOL) if self.has_cleanup and self.on_own_runner else not self.has_cleanup
         return [
+            *([sweep] if self.on_own_runner else []),
             *([restore] if self.suite.reuse else []),
             step("Request the nodes", action("create-pool"), create, access=self.to_run),
             step("Launch the job", action("launch-job"), access=self.to_run),
@@ -270,7 +291,7 @@ class SuiteWorkflow:
             step(
                 "Dismiss the nodes",
                 action("delete-pool"),
-                lane | {"wait": not self.has_cleanup},
+                lane | {"wait": waits},
                 when="always()",
                 access=self.to_delete,
             ),
@@ -303,10 +324,13 @@ class SuiteWorkflow:
             "repeats": "needs.plan.outputs.repeats" if self.suite.triggers.label else "",
             "has-inputs": _HAS_INPUTS if self.suite.inputs else "",
         }
+        lines = [f"{name}={expression(value)}" for name, value in said.items() if value]
+        if self.has_cleanup and self.on_own_runner:
+            lines.append(f"beyond-cleanup={' '.join(self.on_own_runner)}")
         report = {
             "from": downloads,
             "cells": _CELLS,
-            "plan": "".join(f"{name}={expression(value)}\n" for name, value in said.items() if value),
+            "plan": "".join(f"{line}\n" for line in lines),
             "partial": expression("needs.plan.outputs.partial"),
             "jobs": "".join(f"{job}={expression(f'needs.{job}.result')}\n" for job in needs),
         }
@@ -336,7 +360,8 @@ class SuiteWorkflow:
             "LABEL": self.suite.triggers.label or "",
         }
         name = "Say why nothing ran"
-        return {"name": name, "if": "env.ADMITTED != 'true'", "shell": "bash", "run": _NOT_RUN, "env": env}
+        script = _NOT_RUN.format(to_a_fork=forks.NOTICES[self.suite.triggers.forks])
+        return {"name": name, "if": "env.ADMITTED != 'true'", "shell": "bash", "run": script, "env": env}
 
     def _codecov(self) -> list[Step]:
         if not (codecov := self.suite.codecov):
@@ -354,6 +379,12 @@ class SuiteWorkflow:
         when = expression("!cancelled() && steps.report.outputs.coverage-xml && needs.plan.outputs.partial == 'false'")
         never_fails = {"continue-on-error": True, "timeout-minutes": 5}
         return [step("Upload to Codecov", pins.CODECOV, inputs, when=when, more=never_fails)]
+
+
+def generated_for(suite: Suite, cells: Sequence[Cell], runners: LaneRunners) -> list[str]:
+    """Returns the lines by which the plan job tells that a workflow is no longer that of muster.yml."""
+    admits = [] if suite.triggers.forks == "never" else [f"forks {suite.triggers.forks}"]
+    return [*inventory(cells), *runners.inventory(), *admits]
 
 
 def check_size(suite: Suite, lanes: Sequence[Lane]) -> None:

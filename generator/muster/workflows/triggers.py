@@ -21,6 +21,7 @@ SAME_REPOSITORY = f"{PULL_REQUEST}.head.repo.full_name == github.repository"
 _CRON = {"hourly": "{minute} * * * *", "nightly": "{minute} 3 * * *", "weekly": "{minute} 3 * * 0"}
 
 _QUEUE_BRANCHES = "gh-readonly-queue/**"
+_REVIEWED_BRANCHES = "muster-reviewed/**"
 
 EVERY = "(all)"
 KEEP = "keep"
@@ -31,8 +32,11 @@ def events(suite: Suite, form: Form, secrets: Iterable[str]) -> dict[str, Any]:
     """Returns the workflow's `on`. `secrets` is those that its jobs use, which a caller may pass."""
     triggers = suite.triggers
     on: dict[str, Any] = {}
-    if triggers.push is not None:
-        on["push"] = _filters(_without_queue(triggers.push) if triggers.merge_group else triggers.push, suite)
+    push: Mapping[str, Sequence[str]] | None = triggers.push
+    if triggers.forks == "reviewed":
+        push = _with_reviewed(push)
+    if push is not None:
+        on["push"] = _filters(_without_queue(push) if triggers.merge_group else push, suite)
     if triggers.pull_request is not None:
         filters = dict(triggers.pull_request)
         if triggers.label:
@@ -58,11 +62,24 @@ def cron(schedule: str, name: str) -> str:
     return _CRON[schedule].format(minute=5 + int(digest(name), 16) % 50) if schedule in _CRON else schedule
 
 
+def _with_reviewed(push: Mapping[str, Sequence[str]] | None) -> Mapping[str, Sequence[str]]:
+    """Returns push filters that match all that these do, and the branches for forks' reviewed commits."""
+    if push is not None and not push:
+        return push  # every branch starts it
+    others = dict(push or {})
+    branches = list(others.pop("branches", ()))
+    if ignored := others.pop("branches-ignore", ()):
+        # GitHub takes only one of the two keys.
+        branches = ["**", *(each[1:] if each.startswith("!") else f"!{each}" for each in ignored)]
+    # The last pattern that matches decides.
+    return {"branches": [*(each for each in branches if each != _REVIEWED_BRANCHES), _REVIEWED_BRANCHES], **others}
+
+
 def _without_queue(push: Mapping[str, Sequence[str]]) -> Mapping[str, Sequence[str]]:
     """Returns the push filters without the merge queue's branches, for which the suite would run a second time."""
     if "branches" in push:
         # Only `**` matches across their slashes.
-        is_wide = any("**" in each for each in push["branches"])
+        is_wide = any("**" in each for each in push["branches"] if each != _REVIEWED_BRANCHES)
         return {**push, "branches": [*push["branches"], f"!{_QUEUE_BRANCHES}"]} if is_wide else push
     if "branches-ignore" in push:
         return {**push, "branches-ignore": list(dict.fromkeys([*push["branches-ignore"], _QUEUE_BRANCHES]))}
@@ -82,11 +99,17 @@ def _filters(filters: Mapping[str, Sequence[str]], suite: Suite) -> dict[str, li
 
 
 def admission_condition(suite: Suite) -> str:
-    """Returns the condition that a run gets nodes. It is empty where no pull request can start the workflow."""
+    """Returns the condition that a run gets nodes. It is empty where every run does."""
     triggers = suite.triggers
     if triggers.pull_request is None and not triggers.workflow_call:
         return ""
+    if triggers.forks == "run" and not triggers.label:
+        return ""
     conditions = [SAME_REPOSITORY]
+    if triggers.forks == "run":
+        # The label stays on when the fork pushes again, so only the event of adding it vouches for a commit.
+        labelling = f"github.event.action == 'labeled' && github.event.label.name == {_label(suite)}"
+        conditions = [f"{SAME_REPOSITORY} || {labelling} && {PULL_REQUEST}.state != 'closed'"]
     if triggers.workflow_call:
         # That event checks out the base, which has the change only once it is merged.
         conditions.append(f"github.event_name != 'pull_request_target' || {PULL_REQUEST}.merged")

@@ -111,6 +111,12 @@ def test_a_cluster_is_swept_from_the_runners_that_reach_it(repo):
     assert list(generate(repo, name="here")["jobs"]) == ["plan", "test", "gate"]
 
 
+def test_the_sweeper_takes_the_default_of_an_input_that_chooses_the_runner(repo):
+    suite = {"runs-on": {"labels": ["${{ inputs.box || 'inputs.box' }}"]}, "inputs": {"box": {"default": "inside"}}}
+    sweep = generate(repo, config(CLOUD, matrix={"node-type": ["a100"]}, **suite), "sweep")["jobs"]["sweep"]
+    assert sweep["runs-on"] == {"labels": ["${{ 'inside' || 'inputs.box' }}"]}
+
+
 def test_the_linters_accept_every_feature_at_once_and_can_object(repo):
     generate(repo, config(CLOUD, **EVERYTHING))
     assert lint.findings(repo.root) == ""

@@ -197,7 +197,9 @@ def sweeper_workflow(
 
 def _group_of(suite: Suite, groups: list[_SweepGroup]) -> _SweepGroup:
     """Returns the group with this suite's runners and environment, and adds it to `groups` if it is new."""
-    wanted = _SweepGroup(suite.runs_on, suite.runner_container, suite.cleanup_environment)
+    # The sweeper has none of the suite's inputs, and with an empty `runs-on` it would never start.
+    keys = [suite.runs_on, suite.runner_container, suite.cleanup_environment]
+    wanted = _SweepGroup(*triggers.Form.of(suite, []).with_defaults(keys))
     if wanted not in groups:
         groups.append(wanted)
     return groups[groups.index(wanted)]

@@ -12,7 +12,7 @@ from muster.core.ownership import digest
 from muster.model.config import Suite
 from muster.model.plan import Cell
 from muster.plan.matrix import label
-from muster.workflows.document import all_of, expression, literal, require_no_expression, without_empty
+from muster.workflows.document import EXPRESSION, all_of, expression, literal, require_no_expression, without_empty
 
 # These also hold in a called workflow, whichever of the pull request events started its caller.
 PULL_REQUEST = "github.event.pull_request"
@@ -22,6 +22,7 @@ _CRON = {"hourly": "{minute} * * * *", "nightly": "{minute} 3 * * *", "weekly": 
 
 _QUEUE_BRANCHES = "gh-readonly-queue/**"
 _REVIEWED_BRANCHES = "muster-reviewed/**"
+_INPUT_OR_LITERAL = re.compile(r"'[^']*'|(?<![\w.-])inputs\.([\w-]+)")
 
 EVERY = "(all)"
 KEEP = "keep"
@@ -234,6 +235,19 @@ class Form:
                 condition += f" || inputs.{name} == {literal(field.default)}"
             conditions.append(condition)
         return all_of(*conditions)
+
+    def with_defaults(self, value: Any) -> Any:
+        """Returns a part of a workflow with each input that it reads replaced by its default, for another workflow."""
+        if isinstance(value, Mapping):
+            return {key: self.with_defaults(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.with_defaults(each) for each in value]
+        defaults = {name: literal(field.default) for name, field in self.inputs.items()}
+
+        def filled(found: re.Match[str]) -> str:
+            return _INPUT_OR_LITERAL.sub(lambda each: defaults.get(each[1], each[0]), found[0])
+
+        return value and EXPRESSION.sub(filled, value)
 
     def only(self, values: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
         """Returns the (axis, value) pairs to which a filled-in form narrows the suite, as `--only` would."""

@@ -1,0 +1,1 @@
+"""Jobs that are written as batch scripts for Slurm's sbatch."""

@@ -1,0 +1,155 @@
+"""Reads a batch script as sbatch does, and says what muster makes of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from muster.core.errors import BadInput, Place, Problem
+from muster.core.suggest import nearest
+from muster.jobfiles.sbatch import values, wrappers
+from muster.jobfiles.sbatch.directives import header_length, read_directives, refusal
+from muster.jobfiles.sbatch.options import KNOWN, Option, why_dropped, why_refused
+from muster.jobfiles.sbatch.other_schedulers import translate_other_directives
+from muster.jobfiles.sbatch.shape import Shape
+from muster.model.job import Nodes
+
+_READ = re.compile(r"#SBATCH|#(SLURM|PBS|BSUB)\s+-")
+_MEANT = re.compile(r"\s*#SBATCH\s*-")
+# The options of pyxis and Shifter, which are no misspellings.
+_OF_PLUGINS = ("container-", "no-container-", "image", "module", "volume")
+
+
+@dataclass(frozen=True)
+class BatchScript:
+    # All of them, in the order in which sbatch applies them.
+    options: tuple[Option, ...]
+    # Those for the allocation: the last of each name, and all that muster does not know, which a site may have added.
+    passed_on: tuple[Option, ...]
+    nodes: Nodes
+    gpus_per_node: int | None
+    time_limit_seconds: int | None
+    # What the script says that will have no effect, or may not have the one that was meant.
+    notes: tuple[str, ...]
+
+    def value(self, name: str) -> str | None:
+        """Returns the last value of an option, by its long name, whether or not it is passed on."""
+        return next((each.value for each in reversed(self.options) if each.name == name), None)
+
+
+def is_batch_script(text: str) -> bool:
+    """Tells whether the text is meant for sbatch, even if it would have to be mended first."""
+    lines = text.lstrip("\ufeff").split("\n")
+    in_header = any(map(_READ.match, lines[: header_length(lines)]))
+    return in_header or (lines[0].startswith("#!") and any(map(_MEANT.match, lines)))
+
+
+def read_batch_script(
+    file: str, text: str, *, default_nodes: Nodes | None = None, overridden: Collection[str] = ()
+) -> BatchScript | None:
+    """Returns None if the text is no batch script. Raises BadInput if it cannot be run as one job.
+
+    `default_nodes` holds where the script leaves their number to Slurm. The options in `overridden` are set elsewhere,
+    so the script's values for them are neither checked nor used.
+    """
+    if not is_batch_script(text):
+        return None
+    _check_file(file, text)
+    lines = text.split("\n")
+    header = lines[: header_length(lines)]
+    _check_is_the_job(file, text, lines, header)
+    options = read_directives(file, header)
+    if not any(each.name == "ignore-pbs" for each in options):
+        options += translate_other_directives(file, lines, options)
+
+    used = [each for each in options if each.name not in overridden]
+    last = {each.name: each for each in used}
+    if problems := list(_problems(file, used, last)):
+        raise BadInput(*problems)
+    shape = Shape({name: each.value or "" for name, each in last.items()})
+    if not (nodes := shape.nodes() or default_nodes):
+        total = last.get("ntasks") or last["gpus"]
+        message = f"`{total}` leaves the number of nodes to Slurm, and muster has to know it. Add `#SBATCH --nodes=N`"
+        raise refusal(file, total.line, message)
+    in_force = [each for each in used if each is last[each.name] or each.name not in KNOWN]
+    return BatchScript(
+        options=tuple(options),
+        passed_on=tuple(each for each in in_force if not why_dropped(each)),
+        nodes=nodes,
+        gpus_per_node=shape.gpus_per_node(nodes),
+        time_limit_seconds=values.seconds(last["time"].value or "") if "time" in last else None,
+        notes=(*_option_notes(file, in_force), *_line_notes(file, text, lines, header)),
+    )
+
+
+def _check_file(file: str, text: str) -> None:
+    if text.startswith("\ufeff"):
+        raise refusal(file, 1, "sbatch refuses a script with a byte-order mark. Save it as UTF-8 without one")
+    if not text.startswith("#!"):
+        raise refusal(file, 1, "sbatch refuses a script that names no interpreter. Make `#!/bin/bash` its first line")
+    for unwanted, message in (
+        ("\r\n", "sbatch refuses a script with Windows line ends. Save it with LF line ends"),
+        ("\0", "sbatch refuses a script with a NUL character. Remove it"),
+    ):
+        if unwanted in text:
+            raise refusal(file, text.count("\n", 0, text.index(unwanted)) + 1, message)
+
+
+def _check_is_the_job(file: str, text: str, lines: Sequence[str], header: Sequence[str]) -> None:
+    """Refuses a wrapper, and a script none of whose directives sbatch would read."""
+    has_directives = any(map(_READ.match, header))
+    line = wrappers.submitting_line(text) or wrappers.mentioning_line(text)
+    if line and (not has_directives or wrappers.only_submits(text)):
+        message = (
+            "this script only submits other jobs, which muster could neither follow nor remove. "
+            "Make the script that it submits the job file"
+        )
+        raise refusal(file, line, message)
+    if not has_directives:
+        raise BadInput(next(_unread_lines(file, lines, header)))
+
+
+def _problems(file: str, options: Sequence[Option], last: dict[str, Option]) -> Iterator[Problem]:
+    for option in options:
+        if option is last[option.name] and (reason := why_refused(option)):
+            yield Problem(f"muster cannot run a script with `{option}`: {reason}", Place(file, option.line))
+        elif mistake := values.mistake_in(option, is_last=option is last[option.name]):
+            yield Problem(mistake, Place(file, option.line))
+    memory = [each for name, each in last.items() if name in ("mem", "mem-per-cpu", "mem-per-gpu")]
+    if len(memory) > 1:
+        message = f"sbatch refuses `{memory[1]}` together with `{memory[0]}`. Keep one of them"
+        yield Problem(message, Place(file, memory[1].line))
+
+
+def _option_notes(file: str, options: Sequence[Option]) -> Iterator[str]:
+    dropped: dict[str, list[Option]] = {}
+    for option in options:
+        if reason := why_dropped(option):
+            dropped.setdefault(reason, []).append(option)
+        elif option.name not in KNOWN:
+            close = not option.name.startswith(_OF_PLUGINS) and nearest(option.name, sorted(KNOWN))
+            guess = f" Did you mean `--{close}`?" if close else ""
+            place = Place(file, option.line)
+            yield f"{place}: `--{option.name}` is passed on, and needs a plugin on the cluster that knows it.{guess}"
+    for reason, group in dropped.items():
+        names = ", ".join(f"`--{each.name}`" for each in group)
+        yield f"{Place(file, group[0].line)}: {names} {'are' if group[1:] else 'is'} left out: {reason}."
+
+
+def _line_notes(file: str, text: str, lines: Sequence[str], header: Sequence[str]) -> Iterator[str]:
+    if line := wrappers.submitting_line(text):
+        yield f"{Place(file, line)}: muster neither follows nor removes the jobs that this script submits."
+    # Further down in such a script, the directives are those of the jobs that it submits.
+    if unread := next(_unread_lines(file, header if line else lines, header), None):
+        yield f"{unread}."
+
+
+def _unread_lines(file: str, lines: Sequence[str], header: Sequence[str]) -> Iterator[Problem]:
+    """Yields the lines that look like directives, and that sbatch passes over in silence."""
+    for number, line in enumerate(lines, 1):
+        if _MEANT.match(line) and number > len(header):
+            message = f"sbatch reads no #SBATCH line after the first command. Move it above line {len(header) + 1}"
+            yield Problem(message, Place(file, number))
+        elif _MEANT.match(line) and not line.startswith("#"):
+            yield Problem("sbatch reads no #SBATCH line that is indented. Remove the indentation", Place(file, number))

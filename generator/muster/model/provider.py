@@ -32,6 +32,8 @@ class Shape:
 
     node_type: NodeType
     nodes: Nodes
+    # For how long it needs them if each job runs into its timeout, and is kept, and the infrastructure works.
+    seconds: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,14 @@ class Refused:
     message: str
 
 
-PoolState = Pending | Ready | NoCapacity | Refused
+@dataclass(frozen=True)
+class Revoked:
+    """The pool was granted and then taken away. The same request may succeed again."""
+
+    message: str
+
+
+PoolState = Pending | Ready | NoCapacity | Refused | Revoked
 
 
 @dataclass(frozen=True)

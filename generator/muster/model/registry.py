@@ -17,6 +17,7 @@ from muster.core.errors import BadInput
 if TYPE_CHECKING:
     from muster.model.config import ClusterConfig, NodeType
     from muster.model.job import ForeignFile, Job
+    from muster.model.plan import Cell
     from muster.model.provider import Provider
 
 
@@ -56,6 +57,8 @@ class ProviderInfo:
     extra: str | None = None
     # Offline, while planning, once placeholders are replaced. Raises BadInput.
     validate: Callable[[ClusterConfig, NodeType], None] = lambda cluster, node_type: None
+    # Offline, while planning, once the job is read. Raises BadInput for what the platform cannot honour.
+    check_cell: Callable[[Cell], None] = lambda cell: None
     # Before a run: raises BadInput if a secret that the login needs is missing.
     check_login: Callable[[ClusterConfig], object] = lambda cluster: None
     # A pattern for the hosts of the registries that its login also opens. Its Provider is then a RegistryOpener.

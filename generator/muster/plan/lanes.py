@@ -14,6 +14,7 @@ from muster.core.errors import BadInput, Problem
 from muster.core.suggest import hint
 from muster.model.config import Config, Suite
 from muster.model.plan import Cell, Lane, Selection
+from muster.model.registry import known
 from muster.plan.cells import CellBuilder
 from muster.plan.matrix import CellOutline, check_inputs, narrow, outlines_of, select_suites
 from muster.plan.worst_case import MAX_LANE_SECONDS, cell_seconds, running_seconds
@@ -61,6 +62,7 @@ def _build_cells(
     for outline in chosen:
         try:
             cells.append(builder.build(outline, siblings))
+            known()[cells[-1].cluster.provider].check_cell(cells[-1])
         except BadInput as error:
             problems += error.problems
     return cells

@@ -9,6 +9,7 @@ from muster.core.errors import BadInput, Problem
 from muster.model.config import Config
 from muster.model.job import Settings
 from muster.model.plan import Cell, Lane
+from muster.model.provider import Shape
 from muster.model.registry import known
 from muster.model.source import locate
 
@@ -62,6 +63,11 @@ def lane_keep(lane: Lane) -> int:
 def lane_lifetime(lane: Lane) -> int:
     """Returns for how many seconds the lane's nodes may exist."""
     return lane_seconds(lane) + lane_keep(lane)
+
+
+def lane_shape(lane: Lane) -> Shape:
+    """Returns the nodes that the lane needs."""
+    return Shape(lane.node_type, lane.cells[0].job.nodes, sum(map(running_seconds, lane.cells)) + lane_keep(lane))
 
 
 def price(cell: Cell) -> float | None:

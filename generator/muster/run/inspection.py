@@ -24,8 +24,9 @@ from muster.core.secrets import unset_secrets
 from muster.model.backend import Backend, Launch, Placement
 from muster.model.config import LOCAL_CLUSTER
 from muster.model.plan import Lane
-from muster.model.provider import Access, ClusterGone, Owned, Provider, Shape
+from muster.model.provider import Access, ClusterGone, Owned, Provider
 from muster.model.registry import open_provider
+from muster.plan.worst_case import lane_shape
 from muster.run.deletion.by_tags import lane_of, lanes_no_longer_kept
 from muster.run.lane import LaneRun, runs_on_runner
 from muster.run.launches import build_launch, job_name, job_secrets, owner_of
@@ -72,7 +73,7 @@ def _placement_of(pool: Owned, provider: Provider, lane: Lane) -> Placement | No
     """Returns a pool's placement, by finding the request that has its name."""
     assert provider.pools
     repo, run, attempt = (pool.tags.get(key, "") for key in (ownership.REPO, ownership.RUN, ownership.ATTEMPT))
-    shape, owner = Shape(lane.node_type, lane.cells[0].job.nodes), Owner(repo, run, attempt, lane.suite, lane.id)
+    shape, owner = lane_shape(lane), Owner(repo, run, attempt, lane.suite, lane.id)
     requests = (each for number in range(_GENERATIONS) for each in provider.pools.requests(shape, owner, 0, number))
     return next((request.placement for request in requests if request.name == pool.name), None)
 
@@ -188,7 +189,7 @@ def _documents(lane: Lane, context: RunContext, root: Path) -> Iterator[tuple[st
     provider, owner, now = open_provider(lane.cluster), owner_of(lane, context), time.time()
     placement = provider.existing_nodes(lane.node_type)
     if provider.pools is not None and lane.node_type.has_pool:
-        requests = provider.pools.requests(Shape(lane.node_type, lane.cells[0].job.nodes), owner, now)
+        requests = provider.pools.requests(lane_shape(lane), owner, now)
         placement = requests[0].placement
         for number, request in enumerate(requests, 1):
             yield f"{lane.id}: pool, choice {number} of {len(requests)}: {request.description}", request.body

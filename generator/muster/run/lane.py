@@ -17,9 +17,10 @@ from muster.core.retry import with_retries
 from muster.model.backend import Backend, Launch, Payload, Placement
 from muster.model.config import LOCAL_CLUSTER, Config, steps_of
 from muster.model.plan import Cell, Lane
-from muster.model.provider import Access, Provider, Shape
+from muster.model.provider import Access, Provider
 from muster.model.registry import open_provider
 from muster.plan.lanes import plan_lanes
+from muster.plan.worst_case import lane_shape
 from muster.report.coverage.totals import SOURCES
 from muster.report.folder import own_paths
 from muster.run import around_lanes, launches
@@ -61,7 +62,7 @@ class LaneRun:
         pools, node_type = self.provider.pools, self.lane.node_type
         if pools is None or not node_type.has_pool:
             return None
-        return LanePool(pools, Shape(node_type, self.lane.cells[0].job.nodes), self.owner, self.state.folder)
+        return LanePool(pools, lane_shape(self.lane), self.owner, self.state.folder)
 
     @property
     def placement(self) -> Placement:

@@ -13,7 +13,7 @@ from muster.core.errors import InfrastructureError, TryAgain
 from muster.core.files import write_atomically
 from muster.core.ownership import Owner
 from muster.core.retry import Pending, SparingPace, poll_interval
-from muster.model.provider import NoCapacity, Pools, Ready, Refused, Request, Shape
+from muster.model.provider import NoCapacity, Pools, Ready, Refused, Request, Revoked, Shape
 from muster.run.deletion.by_tags import UNTIL_GONE, Deletion
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 3.0
@@ -121,7 +121,7 @@ class LanePool:
             if not progress.sent:
                 self._send()
             state = self._pools.poll(self.request)
-            if progress.served and not isinstance(state, Ready):
+            if isinstance(state, Revoked) or (progress.served and not isinstance(state, Ready)):
                 console.warning(f"replacing the pool, which has lost a node: {state.message}")
                 self._start_again()
             elif isinstance(state, Pending | Ready):

@@ -121,7 +121,7 @@ class Pool:
         self._provider = open_provider(self._base_cell.cluster)
         self._cloud_pool: _SharedPool | None = None
         if self._provider.pools and self._base_cell.node_type.has_pool:
-            shape = Shape(self._base_cell.node_type, Nodes(nodes, nodes))
+            shape = Shape(self._base_cell.node_type, Nodes(nodes, nodes), lifetime)
             self._cloud_pool = _SharedPool(self._provider.pools, shape, self._owner, self._folder)
         self._jobs: list[StartedJob] = []
         self._job_numbers = itertools.count(1)

@@ -68,6 +68,9 @@ class NodeConnection(ABC):
     to say. The words that the node answers with are those of agent/receiver.py.
     """
 
+    # The exit code with which the receiver itself says that it has failed.
+    receiver_failed = 1
+
     def __init__(
         self,
         threads: ObserverThreads,
@@ -146,9 +149,9 @@ class NodeConnection(ABC):
                 self._follow(output)
             if self.collected:
                 return
-            if execution.exit_code == 1:
+            if execution.exit_code == self.receiver_failed:
                 raise Damaged(execution.errors.rpartition("\n")[2])
-            raise TryAgain(f"the command in {self._subject} ended with {execution.exit_code}. {execution.errors}")
+            raise TryAgain(f"the command on {self._subject} ended with {execution.exit_code}. {execution.errors}")
 
     def _send_payload(self, execution: Execution, output: Iterator[bytes]) -> bytes:
         """Sends the payload, and returns the receiver's next word.

@@ -1,0 +1,73 @@
+"""Starts a job's agent on this machine, and ends the node's account of the job if the agent dies."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shlex
+import socket
+import struct
+import subprocess
+import sys
+
+from ..spec import NODE_MARK
+from .folders import JobFolder, Record
+
+# Lightning, JAX and MPI would take Slurm's one task on each node for the job's ranks.
+_NOT_INHERITED = ("SLURM", "SRUN_", "SBATCH_", "SALLOC_", "PMI_", "PMIX_", "SSH_", "PWD", "OLDPWD")
+_GET_INTERFACE_ADDRESS = 0x8915
+
+
+def start_agent(job: JobFolder) -> subprocess.Popen[bytes]:
+    record = job.record()
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    if env.get("TMPDIR", "/tmp") == "/tmp":
+        job.temp.mkdir(mode=0o700)
+        env["TMPDIR"] = str(job.temp)
+    if interface := _interface_to_peers(record):
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    env |= {NODE_MARK: str(job.path), **record["env"]}
+    saved = shlex.quote(str(job.layout.rank_environment))
+    job.enter.write_text(f'if [ -r {saved} ]; then . {saved}; fi\n[ $# -gt 0 ] || set -- "${{SHELL:-sh}}"\nexec "$@"\n')
+    with job.log.open("wb") as log:
+        return subprocess.Popen(
+            job.layout.command(sys.executable, "run"),
+            cwd=job.path,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def _interface_to_peers(record: Record) -> str | None:
+    """Returns the network interface on which the other nodes reach this one.
+
+    Gloo would go by the machine's name, which Debian and Ubuntu give a loopback address.
+    """
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((record["peer"], 9))  # which sends nothing, and only chooses the route
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                if fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))[20:24] == own:
+                    return name
+    return None
+
+
+def seal_for_dead_agent(job: JobFolder, machine: str, how: str) -> None:
+    """Records that the agent has ended without a last word, so that the runner gets the files there are."""
+    from ..events import Fault
+    from ..follow import EVENTS
+    from ..reasons import Reason
+
+    job.kill()
+    node, events = job.record()["node"], job.layout.out / EVENTS
+    tail = job.log.read_text(errors="replace")[-4000:] if job.log.exists() else ""
+    fault = Fault(Reason.NODE_LOST, f"the agent of node {node} on {machine} {how}", node, excerpt=tail)
+    job.layout.out.mkdir(exist_ok=True)
+    with events.open("ab") as file:
+        file.write(fault.to_line())
+    job.layout.sealed.touch()

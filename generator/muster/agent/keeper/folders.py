@@ -1,0 +1,166 @@
+"""The folders that a pool and its jobs have on one machine, and their removal."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from ..process import kill_marked
+from ..spec import NODE_MARK, Layout
+
+Record = dict[str, Any]
+# Borne by the one process of a pool that belongs to no job: that which passes a payload on to other nodes.
+POOL_MARK = "MUSTER_POOL_FOLDER"
+
+
+class Trouble(Exception):
+    """This machine cannot do what was asked. The message is for the user."""
+
+
+class Machine:
+    """This machine's view of the `workdir`, which other machines and other users may share."""
+
+    def __init__(self, name: str, workdir: Path) -> None:
+        self.name, self.workdir = name, workdir
+
+    def pool(self, name: str, machine: str | None = None) -> PoolFolder:
+        return PoolFolder(self.workdir / f"{name}.{machine or self.name}")
+
+    def pools(self) -> list[PoolFolder]:
+        """Returns this user's pools here, whether their keepers live or not."""
+        found = (PoolFolder(path) for path in sorted(self.workdir.glob("muster-*")) if _is_own(path))
+        return [pool for pool in found if pool.path.name.partition(".")[2] == self.name and pool.record()]
+
+    def check_workdir(self) -> None:
+        try:
+            self.workdir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise Trouble(f"{self.workdir} cannot be made: {error.strerror}. Choose another `workdir`") from error
+        if not os.access(self.workdir, os.W_OK | os.X_OK):
+            raise Trouble(f"this user cannot write in {self.workdir}. Choose another `workdir`")
+
+
+class PoolFolder:
+    """A pool's folder. `bell` is a pipe that only a living keeper reads, and `ending` says why the pool is to end."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.name = path, path.name.partition(".")[0]
+        self.bell, self.ending, self._record = path / "bell", path / "ending", path / "pool.json"
+
+    def make(self, record: Record) -> int:
+        """Makes the folder, and returns the bell's descriptor for the keeper."""
+        self.path.mkdir(mode=0o700)
+        self.ending.touch()
+        self.update(record)
+        os.mkfifo(self.bell)
+        return os.open(self.bell, os.O_RDWR | os.O_NONBLOCK)
+
+    def record(self) -> Record:
+        return _read(self._record) if _is_own(self.path) else {}
+
+    def update(self, record: Record) -> None:
+        _write(self._record, record)
+
+    def ring(self) -> bool:
+        """Has the keeper look at the folder again, and returns whether there is a keeper."""
+        if not _is_own(self.path):
+            return False
+        try:
+            with open(os.open(self.bell, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as bell:
+                bell.write(b".")
+        except OSError:
+            return False
+        return True
+
+    def end(self, why: str) -> None:
+        """Notes why the pool ends, unless there is a reason already."""
+        with contextlib.suppress(FileNotFoundError), self.ending.open("r+") as file:
+            if not file.read():
+                file.write(why)
+
+    def job(self, name: str) -> JobFolder:
+        return JobFolder(self.path / name)
+
+    def jobs(self) -> list[JobFolder]:
+        return [JobFolder(path) for path in sorted(self.path.glob("muster-*"))]
+
+    def remove(self) -> None:
+        """Kills all that runs for the pool, and removes its files. What fails leaves it listed."""
+        if _is_own(self.path):
+            for job in self.jobs():
+                job.remove()
+            kill_marked(POOL_MARK, str(self.path))
+            _remove_tree(self.path)
+
+
+class JobFolder:
+    """A job's folder on one of its nodes, which is the node's folder of its agent."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.name, self.layout = path, path.name, Layout(path)
+        self.log, self.enter = path / "agent.log", path / "enter"
+        self._record, self._removing = path / "job.json", path / "removing"
+        # Outside the folder, since a socket's path has to be short, and a network's file system suits few programs.
+        self.temp = Path("/tmp", f"muster-{hashlib.sha256(os.fsencode(path)).hexdigest()[:10]}")
+
+    def record(self) -> Record:
+        return _read(self._record)
+
+    def update(self, record: Record) -> None:
+        self.path.mkdir(exist_ok=True)
+        _write(self._record, record)
+
+    def is_wanted(self) -> bool:
+        """Says whether its payload is whole, and nobody has asked for its removal."""
+        return self.layout.spec.exists() and not self._removing.exists()
+
+    def kill(self) -> None:
+        if alive := kill_marked(NODE_MARK, str(self.path)):
+            raise Trouble(f"processes {alive} of job {self.name} outlive SIGKILL")
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            self._removing.touch()
+        self.kill()
+        if _is_own(self.temp):
+            _remove_tree(self.temp)
+        _remove_tree(self.path)
+
+
+def _is_own(path: Path) -> bool:
+    """Says whether the path is a folder of this user's. A link could lead anywhere."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+
+
+def _read(path: Path) -> Record:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) and isinstance(record.get("tags"), dict) else {}
+
+
+def _write(path: Path, record: Record) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps(record))
+    draft.replace(path)
+
+
+def _remove_tree(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # a job may have left folders that are read-only
+        script = 'chmod -R u+rwX "$0"; rm -rf "$0"'
+        done = subprocess.run(["sh", "-c", script, str(folder)], capture_output=True, text=True, errors="replace")
+        if folder.exists():
+            raise Trouble(f"{folder} cannot be removed: {done.stderr.strip()[-300:]}")

@@ -1,0 +1,84 @@
+"""Takes, lists and releases the lease of an SSH host. A host has at most one, among all its users."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import time
+
+from ..threads import wait_until
+from .exit_codes import RELEASED
+from .folders import Machine, Record, Trouble
+
+# A socket without a file: it is the same for all users, and goes with the process that has it.
+_LOCK = "\0muster-lease"
+_SECONDS_TO_END = 40
+
+
+def survey(machine: Machine) -> Record:
+    """Returns whether the host is leased, and this user's pools on it."""
+    with contextlib.suppress(FileNotFoundError), open("/proc/net/unix", "rb") as sockets:
+        busy = b" @%s\n" % _LOCK[1:].encode() in sockets.read()
+        pools = {
+            pool.name: {
+                **pool.record(),
+                "alive": pool.ring(),
+                "jobs": {job.name: job.record().get("tags", {}) for job in pool.jobs()},
+            }
+            for pool in machine.pools()
+        }
+        return {"busy": busy, "pools": pools}
+    raise Trouble(f"muster needs Linux on a host, and this is {sys.platform}")
+
+
+def take(machine: Machine, name: str, record: Record, seconds: float) -> Record:
+    """Leases the host unless another pool has it, and returns the survey. A lease that it has gets the new record."""
+    from .keeping import Keeper
+
+    pool = machine.pool(name)
+    # Where the login arrived is also the likeliest place for the other hosts to reach it.
+    arrived_at = [each for each in os.environ.get("SSH_CONNECTION", "").split()[2:3] if not _is_loopback(each)]
+    record = {**record, "machine": machine.name, "address": record["address"] or [*arrived_at, machine.name][0]}
+    if pool.ring():
+        pool.update({**pool.record(), **record})
+        return survey(machine)
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(_LOCK)
+    except OSError:
+        return survey(machine)
+    machine.check_workdir()
+    for earlier in machine.pools():
+        # Its keeper is dead, but a job of it could still be on the GPUs.
+        if earlier.name == name or earlier.record()["tags"].get("muster-repo") == record["tags"]["muster-repo"]:
+            earlier.remove()
+    # By this machine's clock, which may differ from the runner's.
+    bell = pool.make({**record, "expires": time.time() + seconds})
+    if os.fork():
+        return survey(machine)
+    try:
+        os.setsid()
+        for number in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+        Keeper(machine, pool, bell).run()
+    finally:
+        lock.close()
+        os._exit(0)
+
+
+def release(machine: Machine, name: str) -> Record:
+    """Ends a pool, and returns the survey once nothing is left of it."""
+    pool = machine.pool(name)
+    if pool.ring():
+        with contextlib.suppress(OSError), open(os.open(pool.bell, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as bell:
+            pool.end(RELEASED)
+            # The write fails once the keeper has gone, and its lock with it.
+            wait_until(lambda: bell.write(b".") is False, _SECONDS_TO_END, interval=0.005)
+    pool.remove()
+    return survey(machine)
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"

@@ -1,0 +1,78 @@
+"""Carries out one order of the runner's on this machine, and prints the answer as JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from .exit_codes import FAILED, UNFIT
+from .folders import Machine, Record, Trouble
+from .leases import survey
+
+# {verb: its module}. Each command imports only what it needs, since none of this code is compiled beforehand.
+_ELSEWHERE = {"take": ".leases", "release": ".leases", "attach": ".attaching"}
+
+
+def main(verb: str, arguments: Record, name: str, workdir: str) -> None:
+    work = getattr(importlib.import_module(_ELSEWHERE.get(verb, __name__), __package__), verb)
+    os.chdir("/")
+    try:
+        answer = work(Machine(name, Path(workdir).resolve()), **arguments)
+    except Trouble as error:
+        print(error, file=sys.stderr)
+        sys.exit(UNFIT)
+    except SystemExit as error:
+        if not isinstance(error.code, str):
+            raise
+        print(error.code, file=sys.stderr)
+        sys.exit(FAILED)
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(FAILED)
+    if answer is not None:
+        print(json.dumps(answer))
+
+
+def keep(machine: Machine, name: str, tags: Record, expires: float) -> None:
+    """Is the keeper of a pool that a scheduler has reserved this machine for."""
+    from .keeping import Keeper
+
+    machine.check_workdir()
+    for earlier in machine.pools():
+        # Left by a node's failure, after which no sweep could reach it.
+        is_ours = earlier.record()["tags"].get("muster-repo") == tags["muster-repo"]
+        if (
+            is_ours
+            and (earlier.name == name or earlier.record().get("expires", 0) < time.time())
+            and not earlier.ring()
+        ):
+            with contextlib.suppress(Trouble):
+                earlier.remove()
+    pool = machine.pool(name)
+    Keeper(machine, pool, pool.make({"tags": tags, "expires": expires})).run()
+
+
+def hold(machine: Machine, name: str, job_name: str, tags: Record, seconds: float) -> Record:
+    """Gives a job these tags, and has its pool end after so many seconds."""
+    job = machine.pool(name).job(job_name)
+    if record := job.record():
+        job.update({**record, "tags": record["tags"] | tags, "kept_until": time.time() + seconds})
+    return survey(machine)
+
+
+def remove_job(machine: Machine, name: str, job_name: str) -> Record:
+    pool = machine.pool(name)
+    if pool.record():
+        pool.job(job_name).remove()
+    return survey(machine)
+
+
+def examine(machine: Machine) -> Record:
+    """Returns what `muster doctor` shows of a machine that can run jobs."""
+    machine.check_workdir()
+    return {"python": "{}.{}".format(*sys.version_info), "workdir": str(machine.workdir)}

@@ -1,0 +1,167 @@
+"""Runs scripts in a login shell of bash: on another machine, over one shared connection, or on this one."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from muster.agent.reasons import Reason
+from muster.clients.ssh.command import MARKER, Command
+from muster.clients.ssh.config import CONNECT_SECONDS, SshSettings, write_config
+from muster.core.errors import BadInput, InfrastructureError, TryAgain
+from muster.core.files import private_folder
+from muster.core.threads import Stop
+
+_SSH_FAILED = 255
+# What sshd would give a login. The rest of the runner's environment holds its secrets.
+_LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "TERM", "SLURM_CONF", "SLURM_CONF_SERVER")
+# The connection lasts for as long as its input is open, so not even SIGKILL of muster leaves it, or the key, behind.
+_SHARED_CONNECTION = f'ssh -M "$@" "echo {MARKER}; cat"; code=$?; rm -rf "$0"; exit $code'
+# {what ssh prints: the fix}
+_REFUSALS = {
+    "Host key verification failed": "Check the host's key, and put it into the cluster's `known-hosts` file",
+    "Load key": "`key-secret` has to hold a whole private key, without a passphrase",
+    "Permission denied (": "Check the cluster's `user`, and that its public key is in that user's authorized_keys",
+    "Too many authentication failures": "Give the cluster a `key-secret`",
+}
+
+
+@dataclass(frozen=True)
+class Finished:
+    """How a script ended."""
+
+    code: int
+    output: str
+    errors: str
+
+
+class Shell(ABC):
+    """Runs scripts on one machine, each after the lines of `init`."""
+
+    def __init__(self, host: str, init: str) -> None:
+        self.host, self._init = host, init
+
+    @abstractmethod
+    def _invocation(self, script: str, terminal: bool) -> tuple[list[str], dict[str, str], Path]:
+        """Returns the command that runs the script, with its environment and its folder."""
+
+    @contextmanager
+    def start(self, script: str, *, silence: float, stop: Stop | None = None) -> Iterator[Command]:
+        """Starts a script, and ends it with the block or when `stop` is set."""
+        argv, env, cwd = self._invocation(f"{self._preamble()}echo {MARKER}\n{script}", terminal=False)
+        with ExitStack() as stack:
+            try:
+                command = stack.enter_context(closing(Command(argv, self.host, env, cwd, silence)))
+            except FileNotFoundError as error:
+                raise TryAgain(f"the connection to {self.host} has just ended") from error
+            stack.enter_context((stop or Stop()).interrupting(command.interrupt))
+            yield command
+
+    def run(self, script: str, given: bytes = b"", *, silence: float = 60) -> Finished:
+        """Runs a script with `given` as its input. Raises TryAgain if the connection fails, when it may have run."""
+        with self.start(script, silence=silence) as command:
+            command.write(given)
+            command.close_input()
+            output = b"".join(command.output()).decode(errors="replace")
+            assert command.exit_code is not None
+            if command.exit_code == _SSH_FAILED or command.exit_code < 0:
+                raise TryAgain(f"the connection to {self.host} was lost. {command.errors}".strip())
+            if not command.began:
+                what = "`init`" if self._init else "the login shell"
+                raise InfrastructureError(Reason.PROVIDER, f"{what} failed on {self.host}: {command.errors}")
+            return Finished(command.exit_code, output, command.errors)
+
+    def interact(self, script: str) -> int:
+        """Runs a script that is attached to this process's terminal, and returns its exit code."""
+        argv, env, cwd = self._invocation(self._preamble() + script, has_terminal())
+        return subprocess.run(argv, env=env, cwd=cwd).returncode
+
+    def _preamble(self) -> str:
+        # Unlike `set -e`, the trap does not reach into functions such as `module`, which are not written for it.
+        return f"trap exit ERR\n{{\n{self._init}\n:\n}} </dev/null >&2\ntrap - ERR\n" if self._init else ""
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+class LocalShell(Shell):
+    """The shell that a login to this machine would get."""
+
+    def __init__(self, init: str) -> None:
+        super().__init__("this machine", init)
+
+    def _invocation(self, script: str, terminal: bool) -> tuple[list[str], dict[str, str], Path]:
+        env = {name: os.environ[name] for name in _LOGIN_VARIABLES if name in os.environ}
+        # Some systems' profiles replace PATH.
+        return ["bash", "-lc", f'PATH="$PATH:$0"\n{script}', env.get("PATH", os.defpath)], env, Path("/")
+
+
+class RemoteShell(Shell):
+    """The shell of a login over SSH. Its scripts share one connection, which is made again once it has been lost."""
+
+    def __init__(self, host: str, settings: SshSettings, init: str) -> None:
+        super().__init__(host, init)
+        self._settings = settings
+        self._connecting = threading.Lock()
+        self._connection: Command | None = None
+        self._folder = Path()
+
+    def _invocation(self, script: str, terminal: bool) -> tuple[list[str], dict[str, str], Path]:
+        with self._connecting:
+            if not (self._connection and self._connection.is_running()):
+                self._connect()
+            # The user's own shell reads this line, and may be csh or fish.
+            escaped = re.sub(r"['\\!\n]", lambda found: f"\\0{ord(found[0]):03o}", script)
+            line = f"""exec bash -lc 'eval "$(printf %b "$0")"' '{escaped}'"""
+            return ["ssh", "-t" if terminal else "-T", *self._options(), line], dict(os.environ), self._folder
+
+    def _options(self) -> list[str]:
+        # The socket is named from within its folder, since its whole path may be too long for one.
+        return ["-F", "ssh_config", "-S", "socket", "--", self.host]
+
+    def _connect(self) -> None:
+        if not shutil.which("ssh"):
+            raise BadInput("there is no `ssh` on the PATH; install OpenSSH's client")
+        if self._connection:
+            self._connection.close()
+        self._connection, self._folder = None, Path(tempfile.mkdtemp(prefix="ssh-", dir=private_folder()))
+        write_config(self._settings, [self.host], self._folder)
+        argv = ["sh", "-c", f"trap : TERM; {_SHARED_CONNECTION}", str(self._folder), "-T", *self._options()]
+        connection = Command(argv, self.host, os.environ, self._folder, silence=6 * CONNECT_SECONDS)
+        with ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            if not connection.await_beginning():
+                raise _why_no_login(self.host, connection.errors)
+            on_failure.pop_all()
+        self._connection = connection
+
+
+def _why_no_login(host: str, errors: str) -> InfrastructureError:
+    lines = [line.rstrip(".") for line in errors.splitlines() if line and not line.startswith("@")]
+    said = f"cannot log in to {host}: {'. '.join(lines[-3:]) or 'the connection was closed'}"
+    for words, fix in _REFUSALS.items():
+        if words in errors:
+            return InfrastructureError(Reason.PERMISSION, f"{said}. {fix}")
+    return TryAgain(said)
+
+
+_opening = threading.Lock()
+_remote_shell = cache(RemoteShell)
+
+
+def shell_on(host: str | None, settings: SshSettings, init: str) -> Shell:
+    """Returns the shell on a host, or else on this machine. All in this process who ask for the same one share it."""
+    with _opening:
+        return _remote_shell(host, settings, init) if host else LocalShell(init)

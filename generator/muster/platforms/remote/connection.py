@@ -1,0 +1,90 @@
+"""Connects to one member of a pool, through the `attach` verb of its keeper's code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from muster.agent.events import Fault
+from muster.agent.keeper import exit_codes
+from muster.agent.reasons import Reason
+from muster.agent.spec import NodePosition
+from muster.clients.ssh.command import Command
+from muster.core.errors import MusterError, TryAgain
+from muster.core.threads import Stop
+from muster.model.backend import Launch, Payload
+from muster.platforms.remote import orders
+from muster.platforms.remote.site import Member, Site
+from muster.platforms.streaming.connection import NodeConnection, Relay
+from muster.platforms.streaming.threads import ObserverThreads
+
+# A scheduler's prolog can hold up a keeper.
+_SECONDS_FOR_KEEPER = 60
+_ENDINGS = {
+    exit_codes.ENDINGS[exit_codes.RELEASED]: (Reason.CANCELLED, "the pool was deleted while the job ran on {}"),
+    exit_codes.ENDINGS[exit_codes.EXPIRED]: (Reason.NODE_LOST, "the pool expired before {} had handed in its files"),
+    exit_codes.NO_KEEPER: (Reason.NODE_LOST, "{} has restarted, or muster's processes on it were killed"),
+}
+
+
+class MemberConnection(NodeConnection):
+    """The connection to one node. Its `fault` is set once the node itself has said that nothing more will come."""
+
+    receiver_failed = exit_codes.FAILED
+
+    def __init__(
+        self,
+        threads: ObserverThreads,
+        site: Site,
+        launch: Launch,
+        payload: Payload,
+        *,
+        pool: str,
+        members: Sequence[Member],
+        node: int,
+        relay: Relay | None,
+    ) -> None:
+        self._site, self._pool, self.member = site, pool, members[node]
+        self.fault: Fault | None = None
+        spec = replace(launch.spec, position=NodePosition(node, self.member.address, members[0].address))
+        self._record = {
+            "tags": dict(launch.tags),
+            "node": node,
+            "peer": members[0 if node else -1].address,
+            "env": {},
+            "linger": spec.linger,
+            "start_timeout": launch.cell.job.settings.start_timeout,
+        }
+        self._job = launch.name
+        self._sharer = None if launch.cell.job.settings.shared is None else members[0].machine
+        super().__init__(threads, self.member.name, spec, payload, relay=relay)
+
+    @contextmanager
+    def _start_receiver(self, stop: Stop, silence: float) -> Iterator[Command]:
+        shell, script = self._site.route(self._pool, self.member, orders.verb_script(self._site.workdir))
+        patience = _SECONDS_FOR_KEEPER if self._site.keepers_lag and not self._threads.offsets(self.node) else 0
+        order = orders.order(
+            "attach", name=self._pool, job_name=self._job, record=self._record, patience=patience, sharer=self._sharer
+        )
+        with shell.start(script, silence=silence, stop=stop) as command:
+            try:
+                command.write(order)
+                yield command
+            except TryAgain:
+                self._note_end(command)
+                raise
+
+    def _note_end(self, command: Command) -> None:
+        name = self.member.name
+        if command.began and (unfit := orders.why_unfit(command.exit_code, command.errors, name)):
+            self.fault = Fault(Reason.PROVIDER, unfit)
+        elif command.exit_code in _ENDINGS:
+            reason, message = _ENDINGS[command.exit_code]
+            self.fault = Fault(reason, message.format(name))
+        if self.fault:
+            self.close()
+
+    def _is_forbidden(self, error: MusterError) -> bool:
+        """Says no: the login has worked before, and a host that is shutting down refuses it too."""
+        return False

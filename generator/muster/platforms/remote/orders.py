@@ -1,0 +1,96 @@
+"""Builds the script that runs a verb of agent/keeper on a node, and the line of input that brings it the code."""
+
+from __future__ import annotations
+
+import base64
+import json
+import shlex
+import zlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from muster import agent
+from muster.agent.boot import FIND_PYTHON
+from muster.agent.keeper import exit_codes
+from muster.agent.reasons import Reason, signal_of
+from muster.clients.ssh.shell import Finished
+from muster.core.errors import InfrastructureError, TryAgain
+
+_MODULES = ("events", "follow", "process", "reasons", "receiver", "spec", "threads", "versions")
+_PACKAGES = ("keeper",)
+
+_LOADER = """\
+import binascii, json, sys, zlib
+from importlib.machinery import ModuleSpec
+order = json.loads(sys.stdin.buffer.readline())
+sources = json.loads(zlib.decompress(binascii.a2b_base64(order["code"])))
+packages = {name.rpartition(".")[0] for name in sources}
+class Sent:
+    find_spec = lambda name, *_: ModuleSpec(name, Sent, is_package=name in packages) if name in sources else None
+    create_module = lambda spec: None
+    exec_module = lambda module: exec(compile(sources[module.__name__], module.__name__, "exec"), vars(module))
+sys.meta_path.insert(0, Sent)
+from muster_agent.keeper.verbs import main
+main(order["verb"], order["arguments"], *sys.argv[1:])
+"""
+
+
+@cache
+def _code() -> str:
+    top = Path(agent.__file__).parent
+    files = [top / f"{name}.py" for name in ("__init__", *_MODULES)]
+    files += [file for package in _PACKAGES for file in sorted((top / package).glob("*.py"))]
+    sources = {
+        ".".join(("muster_agent", *file.relative_to(top).with_suffix("").parts)).removesuffix(".__init__"): (
+            file.read_text(encoding="utf-8")
+        )
+        for file in files
+    }
+    return base64.b64encode(zlib.compress(json.dumps(sources).encode())).decode()
+
+
+def order(verb: str, **arguments: object) -> bytes:
+    """Returns the first line of input for `verb_script`."""
+    return json.dumps({"code": _code(), "verb": verb, "arguments": arguments}).encode() + b"\n"
+
+
+def _whereabouts(workdir: str) -> str:
+    """Returns lines for sh that set $machine and $workdir. The key's pattern admits nothing but variables to expand."""
+    is_set = f"(set -u; : {workdir}) || exit {exit_codes.UNFIT}"
+    return f"machine=${{SLURMD_NODENAME:-`uname -n`}}\n{is_set}\nworkdir={workdir}\n"
+
+
+def verb_script(workdir: str) -> str:
+    """Returns the script for sh that carries out an `order`."""
+    return f'{_whereabouts(workdir)}{FIND_PYTHON}exec "$python" -I -S -c {shlex.quote(_LOADER)} "$machine" "$workdir"'
+
+
+def enter_script(workdir: str, pool: str, job: str, command: list[str]) -> str:
+    """Returns the script for sh that runs a command, or a shell, as the job's ranks on that node are run."""
+    return f'{_whereabouts(workdir)}exec sh "$workdir/{pool}.$machine/{job}/enter" {shlex.join(command)}'
+
+
+def why_unfit(exit_code: int | None, errors: str, host: str) -> str | None:
+    """Returns why a node cannot run any job, if that is what a verb's end says."""
+    if exit_code == exit_codes.NO_PYTHON:
+        return f"{host} has no Python 3.9 or later on its PATH. Put one there with the cluster's `init`"
+    if exit_code == exit_codes.UNFIT:
+        return f"on {host}, {last_words(errors)}"
+    return None
+
+
+def last_words(errors: str) -> str:
+    """Returns the end of a command's stderr on one line, less srun's remark that a task has failed."""
+    return "; ".join([line for line in errors.splitlines() if "Exited with exit code" not in line][-3:])
+
+
+def answer_of(finished: Finished, host: str) -> dict[str, Any]:
+    """Returns what a verb has answered. Raises InfrastructureError if it has failed."""
+    if unfit := why_unfit(finished.code, finished.errors, host):
+        raise InfrastructureError(Reason.PROVIDER, unfit)
+    if finished.code:
+        message = f"a command on {host} ended with {finished.code}: {last_words(finished.errors)}"
+        raise TryAgain(message) if signal_of(finished.code) else InfrastructureError(Reason.PROVIDER, message)
+    # A login shell's ~/.bash_logout may print something after it.
+    return dict(json.JSONDecoder().raw_decode(finished.output)[0]) if finished.output.startswith("{") else {}

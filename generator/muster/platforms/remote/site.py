@@ -1,0 +1,82 @@
+"""What the shared code asks of a rack of SSH hosts or of a Slurm cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from muster.agent.events import Fault
+from muster.clients.ssh.shell import Shell
+from muster.core.ownership import Tags
+from muster.model.backend import Launch, Placement
+from muster.model.config import NodeType
+from muster.model.provider import Diagnosis, Pools
+
+
+@dataclass(frozen=True)
+class InPool(Placement):
+    """The nodes of the pool that has this name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Member:
+    """A node of a pool. The runner knows it as `name`, its peers as `address`, and its folders as `machine`."""
+
+    name: str
+    address: str
+    machine: str
+
+
+@dataclass(frozen=True)
+class ListedJob:
+    """A job in a pool, with all its tags."""
+
+    pool: str
+    name: str
+    tags: Tags
+
+
+class Site(Pools, Protocol):
+    """Machines of which a lane reserves some as its pool. Each has a keeper for as long as that lasts."""
+
+    # The folder on the nodes that holds the pools' folders, with its variables still in it.
+    workdir: str
+    # Whether a pool can have its members before their keepers have started.
+    keepers_lag: bool
+
+    def members(self, pool: str) -> Sequence[Member]:
+        """Returns the pool's nodes in order, or none unless it has them all. Asking often costs nothing."""
+
+    def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
+        """Returns a shell, and the script with which it runs this one for sh on the member."""
+
+    def loss(self, pool: str) -> Fault | None:
+        """Returns why the pool has ended, if the site knows that it has. Raises TryAgain while it cannot say."""
+
+    def give_up_on(self, pool: str, member: Member) -> None:
+        """Notes that a member is lost, so that no deletion waits for it."""
+
+    def check(self, launch: Launch) -> None:
+        """Raises BadInput or InfrastructureError if the launch could never get its nodes."""
+
+    def jobs(self, tags: Tags) -> list[ListedJob]:
+        """Returns the jobs in this user's pools that have these tags."""
+
+    def announce(self, launch: Launch, pool: str) -> None:
+        """Has `jobs` list the launch, if its folders on the nodes do not. It is safe to repeat."""
+
+    def hold(self, launch: Launch, pool: str, until: int) -> None:
+        """Tags a job `muster-kept-until`, and has its pool end by itself at that time."""
+
+    def remove(self, job: ListedJob) -> None:
+        """Kills a job's processes and removes its files. It is safe to repeat."""
+
+    def environment(self, pool: str, folder: Path) -> Mapping[str, str]:
+        """Returns the variables with which a runner script reaches the pool. Files that they name go into `folder`."""
+
+    def checks(self, node_types: Sequence[NodeType]) -> list[Diagnosis]:
+        """Returns the lines of `muster doctor`."""

@@ -1,0 +1,63 @@
+"""Says what the state of a pool's Slurm job means for the lane."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from muster.agent.boot import NO_PYTHON
+from muster.agent.events import Fault
+from muster.agent.reasons import Reason
+from muster.core.retry import Pending
+from muster.model.provider import Refused, Revoked, Shape
+from muster.platforms.slurm.queue import Allocation
+
+# sbatch accepts such a job, which would then wait for ever.
+_NEVER_STARTS = re.compile(r"Partition(Node|Time)Limit|Invalid(Account|QOS)|\w+NotAllowed|\w+PerJob(Limit)?|QOSMin\w+")
+_TOO_LONG = re.compile("PartitionTimeLimit|WallDuration")
+_ENDINGS = {
+    "PREEMPTED": (Reason.EVICTED, "Slurm preempted job {id}"),
+    "NODE_FAIL": (Reason.NODE_LOST, "Slurm ended job {id}, since one of its nodes failed"),
+    "BOOT_FAIL": (Reason.NODE_LOST, "Slurm ended job {id}, since one of its nodes did not boot"),
+    "TIMEOUT": (Reason.NODE_LOST, "Slurm ended job {id} at its time limit"),
+    "DEADLINE": (Reason.START_TIMEOUT, "Slurm could not start job {id} in time"),
+    "CANCELLED": (Reason.CANCELLED, "somebody cancelled Slurm's job {id}"),
+    "OUT_OF_MEMORY": (Reason.OUT_OF_MEMORY, "Slurm's job {id} ran out of memory; raise the node type's `memory`"),
+}
+_OVER_MEMORY = "Exceeded job memory limit"
+
+
+def ending(allocation: Allocation | None) -> Fault:
+    """Returns why an allocation has ended. With None, Slurm has forgotten it."""
+    if allocation is None:
+        return Fault(Reason.NODE_LOST, "the pool's Slurm job ended while muster was not attached")
+    state = "OUT_OF_MEMORY" if _OVER_MEMORY in allocation.error else allocation.state
+    if state in _ENDINGS:
+        reason, message = _ENDINGS[state]
+        return Fault(reason, message.format(id=allocation.id))
+    if NO_PYTHON in allocation.error:
+        fix = "Put one there with the cluster's `init`"
+        return Fault(
+            Reason.PROVIDER, f"a node of Slurm's job {allocation.id} has no Python 3.9 or later on its PATH. {fix}"
+        )
+    why = allocation.error or allocation.reason.replace("None", "")
+    return Fault(Reason.NODE_LOST, f"Slurm's job {allocation.id} ended as {state}{f': {why}' if why else ''}")
+
+
+def before_any_job(allocation: Allocation | None, shape: Shape) -> Pending | Refused | Revoked:
+    """Returns the state of a pool that is not running."""
+    if allocation is None or allocation.has_ended:
+        fault = ending(allocation)
+        is_own_failure = allocation is not None and allocation.state == "FAILED"
+        if fault.reason.may_pass_on_retry and not is_own_failure:
+            return Revoked(fault.message)
+        return Refused(Reason.PROVIDER if fault.reason is Reason.NODE_LOST else fault.reason, fault.message)
+    reason = "" if allocation.reason == "None" else f" ({allocation.reason})"
+    # Among several partitions, the reason is that of only one.
+    if _NEVER_STARTS.fullmatch(allocation.reason) and "," not in shape.node_type.options.get("partition", ""):
+        fix = f"Change node type {shape.node_type.name}, or the job's `nodes`"
+        if _TOO_LONG.search(allocation.reason):
+            needed = f"The lane needs {math.ceil(shape.seconds / 60)} minutes"
+            fix = f"{needed}; lower `timeout`, `test-retries` or `keep`, or choose another `partition`"
+        return Refused(Reason.UNSCHEDULABLE, f"Slurm would never start job {allocation.id}{reason}. {fix}")
+    return Pending(f"job {allocation.id} is {allocation.state.lower()}{reason}")

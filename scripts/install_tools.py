@@ -39,6 +39,13 @@ GROUPS = {
     "workflows": Group(conda="act=0.2.87 actionlint=1.7.12 shellcheck=0.11", programs="act actionlint shellcheck"),
     "parser": Group(conda="nodejs=22", npm="@actions/workflow-parser@0.3.61 esbuild@0.25", programs="node"),
     "images": Group(conda="buildah=1.43", debian="docker-registry netavark", programs="buildah docker-registry"),
+    "engines": Group(
+        conda="jq",
+        debian="docker.io containerd podman conmon crun netavark aardvark-dns slirp4netns uidmap iptables "
+        "libassuan0 libdevmapper1.02.1 libgpgme11 libip4tc2 libip6tc2 libmnl0 libnetfilter-conntrack3 libnfnetlink0 "
+        "libnftnl11 libseccomp2 libslirp0 libsubid4 libxtables12 libyajl2",
+        programs="",
+    ),
     # MPICH is in .venv.
     "openmpi4": Group(conda="openmpi=4.1", programs=""),
     "openmpi5": Group(conda="openmpi=5.0", programs=""),

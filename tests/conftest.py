@@ -11,8 +11,11 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.pipelines.registry import Registry
 from tests.support import sandbox
 from tests.support.cluster import Cluster
+from tests.support.engines import PROGRAMS as ENGINE_PROGRAMS
+from tests.support.engines import Engines
 from tests.support.hosts import Hosts
 from tests.support.lab import PROGRAMS, Lab
 from tests.support.repo import Repo
@@ -59,7 +62,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     absent = {name for name, given in {"corpus": CORPUS.is_dir(), "real_account": REAL_ACCOUNT}.items() if not given}
     for item in items:
-        if {"lab", "cluster", "cloud", "azure", "hosts"} & set(item.fixturenames):
+        if {"lab", "cluster", "cloud", "azure", "engines", "hosts"} & set(item.fixturenames):
             item.add_marker("cluster")
     deselected = [item for item in items if absent & {marker.name for marker in item.iter_markers()}]
     config.hook.pytest_deselected(items=deselected)
@@ -113,6 +116,28 @@ def lab(tmp_path_factory, worker_id):
     installed(PROGRAMS / "installed")
     base = tmp_path_factory.getbasetemp()
     return Lab((base if worker_id == "master" else base.parent) / "lab").start()
+
+
+@pytest.fixture(scope="session")
+def engines(tmp_path_factory, worker_id):
+    """A real Docker and a real podman. All workers share them."""
+    if not sandbox.inside():
+        pytest.skip("the engines run only inside the sandbox, which needs root on Linux")
+    installed(ENGINE_PROGRAMS / "installed")
+    installed(PROGRAMS / "installed")
+    base = tmp_path_factory.getbasetemp()
+    return Engines((base if worker_id == "master" else base.parent) / "engines").start()
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    """A real registry that asks for a password, with a buildah that can push to it."""
+    if not sandbox.inside():
+        pytest.skip("buildah runs only inside the sandbox, which needs root on Linux")
+    installed(PROGRAMS / "installed")
+    made = Registry(tmp_path_factory.mktemp("registry"))
+    yield made
+    made.close()
 
 
 @pytest.fixture

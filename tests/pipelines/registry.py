@@ -38,7 +38,7 @@ class Registry:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.host = f"127.0.0.1:{self.port}"
-        self.buildah = folder / "bin/buildah"
+        self.buildah, self.settings = folder / "bin/buildah", folder / "registry.yml"
         self.path = f"{self.buildah.parent}:{os.environ['PATH']}"
         self.env = {"PATH": self.path, "MUSTER_BUILDER": "buildah", **SECRETS}
         settings = {
@@ -62,7 +62,7 @@ class Registry:
             (folder / name).write_text(text)
         self.buildah.chmod(0o755)
         with open(folder / "registry.log", "wb") as log:
-            command = [tool("docker-registry"), "serve", folder / "registry.yml"]
+            command = [tool("docker-registry"), "serve", self.settings]
             self._server = subprocess.Popen(command, stdout=log, stderr=log)
         wait_for(self._listens, "the registry")
         self._push_base(folder / "lab-images")

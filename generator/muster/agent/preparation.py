@@ -28,6 +28,7 @@ _PRINT_MARKER = (
     "import sys, sysconfig\n"
     "if sys.prefix == sys.base_prefix: print(sysconfig.get_path('stdlib') + '/EXTERNALLY-MANAGED')"
 )
+_IS_READ_ONLY = "import os, sys, sysconfig; sys.exit(os.access(sysconfig.get_path('purelib'), os.W_OK))"
 
 # Commands that may bring a Python or packages of their own.
 _SWITCHES = re.compile(
@@ -82,7 +83,7 @@ class Preparation:
         layered = spec.host_checkout is not None and self._has_wanted_python()
         if spec.python and not layered:
             self._make_fresh_environment(spec.python)
-        elif spec.packages or (spec.setup and (layered or self._pip_would_refuse(spec.setup))):
+        elif spec.packages or (spec.setup and (layered or self._is_read_only() or self._pip_would_refuse(spec.setup))):
             self._make_layer()
         if spec.setup:
             self._run_keeping_exports("`setup`", spec.setup)
@@ -120,6 +121,12 @@ class Preparation:
         """
         if self._spec.gpus and self.env.get("_CUDA_COMPAT_PATH") and os.path.isfile(self.env.get("ENV", "")):
             self._run_keeping_exports("the image's check of CUDA's compatibility", 'set +eu; . "$ENV"; true')
+
+    def _is_read_only(self) -> bool:
+        """Says whether `setup` could install nothing into the node's Python, and does not install for the user."""
+        if not self._spec.may_be_read_only or "--user" in (self._spec.setup or "").split():
+            return False
+        return not subprocess.run([python_of(self.env), "-I", "-c", _IS_READ_ONLY], env=self.env).returncode
 
     def _pip_would_refuse(self, setup: str) -> bool:
         """Says whether the node's Python is externally managed (PEP 668), and the job does not overrule that."""

@@ -103,6 +103,8 @@ class Spec:
     pre: bool = False
     # On a user's own machine: install into a throwaway layer, and also measure the checkout at this path.
     host_checkout: str | None = None
+    # The node's user is not the one that its image was made for: if its Python cannot be written to, use a layer too.
+    may_be_read_only: bool = False
     # Folders that are mounted into the node, and so no part of its image.
     mounts: list[str] = field(default_factory=list)
     versions: list[WantedVersion] = field(default_factory=list)

@@ -101,6 +101,7 @@ def cancel(run: str | None, state: Path | None) -> None:
 @click.argument("program", nargs=-1, type=click.UNPROCESSED)
 @click.option("--cell", metavar="ID", help="The cell, where several have a job.")
 @click.option("--local", is_flag=True, help="The job is a rehearsal on this machine.")
+@options.container
 @options.run_id
 @options.repo_id
 @options.state
@@ -109,6 +110,7 @@ def shell(
     program: tuple[str, ...],
     cell: str | None,
     local: bool,
+    container: bool,
     run: str | None,
     repo: str | None,
     state: Path | None,
@@ -118,5 +120,7 @@ def shell(
     from muster.model.plan import Selection
     from muster.run.inspection import enter_node
 
-    plan = plan_earlier_run(Selection(cells=(cell,) if cell else (), local=local), {}, run=run, repo=repo, state=state)
+    options.check_container(local, container)
+    selection = Selection(cells=(cell,) if cell else (), local=local, container=container)
+    plan = plan_earlier_run(selection, {}, run=run, repo=repo, state=state)
     sys.exit(enter_node(plan.lanes, plan.context, plan.config.root, rank, list(program), plan.run_is_known))

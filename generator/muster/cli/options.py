@@ -32,6 +32,14 @@ def _duration(context: click.Context, parameter: click.Parameter, value: str | N
         raise click.BadParameter(str(error)) from error
 
 
+container = click.option("--container", is_flag=True, help="With --local: each node is a container of the job's image.")
+
+
+def check_container(local: bool, container: bool) -> None:
+    if container and not local:
+        raise click.UsageError("--container goes with --local. Without that, a node type's `container` key decides")
+
+
 _SELECTING = [
     click.argument("suite", required=False),
     click.option("--only", multiple=True, metavar="AXIS=VALUE", callback=pairs, help="Only cells with this value."),
@@ -39,6 +47,7 @@ _SELECTING = [
     click.option("--lane", metavar="ID", help="Only this lane."),
     click.option("--input", "inputs", multiple=True, metavar="NAME=VALUE", callback=pairs, help="A suite's input."),
     click.option("--local", is_flag=True, help="Rehearse on this machine, whatever the node type."),
+    container,
     click.option("--keep", metavar="DURATION", callback=_duration, help="Hold a failed job's nodes, as in 30m."),
 ]
 
@@ -51,7 +60,8 @@ def selecting(command: Command) -> Command:
         from muster.model.plan import Selection
 
         chosen: dict[str, Any] = {name: given.pop(name) or None for name in ("suite", "lane")}
-        chosen |= {name: given.pop(name) for name in ("cells", "local", "keep")}
+        chosen |= {name: given.pop(name) for name in ("cells", "local", "container", "keep")}
+        check_container(chosen["local"], chosen["container"])
         selection = Selection(only=tuple(only), **chosen)
         command(selection=selection, inputs=dict(inputs), **given)
 

@@ -60,11 +60,12 @@ def plan_earlier_run(
     if stored:
         newest = stored[0]
         context = replace(newest.context, inputs={**newest.context.inputs, **inputs})
-        selection, out = replace(selection, local=selection.local or newest.selection.local), out or newest.out
-        if selection == Selection(local=selection.local):
+        local, container = selection.local or newest.selection.local, selection.container or newest.selection.container
+        selection, out = replace(selection, local=local, container=container), out or newest.out
+        if selection == Selection(local=local, container=container):
             suites = {each.selection.suite for each in stored}
             # --run names all of a run, of which several lanes may be under way.
-            whole = Selection(suites.pop() if len(suites) == 1 else None, local=selection.local)
+            whole = Selection(suites.pop() if len(suites) == 1 else None, local=local, container=container)
             selection = whole if run and len({each.selection.lane for each in stored}) > 1 else newest.selection
     context = replace(context, run=run or context.run, repo=repo or context.repo)
     if deleting:

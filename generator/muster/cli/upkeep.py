@@ -21,7 +21,6 @@ def doctor_command(names: tuple[str, ...], setup: bool) -> None:
     from muster.config.load import load_config
     from muster.core import console, context
     from muster.core.errors import BadInput
-    from muster.model.registry import known
     from muster.plan.clusters import find_targets
     from muster.plan.registries import cells_with_images
     from muster.run import doctor
@@ -32,7 +31,7 @@ def doctor_command(names: tuple[str, ...], setup: bool) -> None:
     if problems:
         raise BadInput(*problems)
     if not names:
-        targets = [each for each in targets if known()[each.cluster.provider].remote] or targets
+        targets = [each for each in targets if doctor.has_much_to_check(each)] or targets
     if setup:
         for target in targets:
             doctor.validate(target)

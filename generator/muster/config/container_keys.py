@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from muster.config.keys import Schema, listing
-from muster.model.config import ANY_ENGINE
+from muster.core.errors import BadInput, Problem
+from muster.model.config import ANY_ENGINE, NodeType
 
 
 def container_keys(*engines: str) -> dict[str, Schema]:
@@ -16,6 +17,17 @@ def container_keys(*engines: str) -> dict[str, Schema]:
         },
         "container-args": listing("More options for the engine's command that starts each container."),
     }
+
+
+def check_container_args(node_type: NodeType) -> None:
+    """Raises BadInput for `container-args` that muster cannot give to Docker or podman."""
+    if not (arguments := node_type.options.get("container-args")):
+        return
+    # Imported late, since every command imports this module.
+    from muster.agent.containers.arguments import refusals
+
+    if found := list(refusals(arguments, shares_gpus=bool(node_type.gpus))):
+        raise BadInput(*(Problem(f"`container-args`: {each}", node_type.place) for each in found))
 
 
 def engine_of(container: object) -> str | None:

@@ -191,6 +191,14 @@ def _step(keys: Mapping[str, Any], position: str) -> Step:
     return Step(**{**keys, **read})
 
 
+def with_engine(cluster: ClusterConfig, engine: str) -> ClusterConfig:
+    """Returns a cluster on this machine whose jobs are containers of this engine, or of ANY_ENGINE.
+
+    Only such a one asks an engine anything, so a job without containers waits for none.
+    """
+    return replace(cluster, options={**cluster.options, "container": engine})
+
+
 def is_per_run(cluster: ClusterConfig) -> bool:
     """Returns whether muster makes this cluster for each run, and deletes it afterwards."""
     return "ephemeral" in cluster.options

@@ -66,3 +66,5 @@ class Selection:
     local: bool = False
     # Overrides each job's `keep`.
     keep: float | None = None
+    # With `local`: rehearse in containers of each job's image.
+    container: bool = False

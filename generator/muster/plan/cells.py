@@ -13,7 +13,17 @@ from muster.core.errors import BadInput, Place, Problem
 from muster.core.paths import normalise
 from muster.jobfiles.load import JobReader
 from muster.model import registry
-from muster.model.config import LOCAL_CLUSTER, LOCAL_NODE_TYPE, ClusterConfig, Combination, Config, NodeType, for_run
+from muster.model.config import (
+    ANY_ENGINE,
+    LOCAL_CLUSTER,
+    LOCAL_NODE_TYPE,
+    ClusterConfig,
+    Combination,
+    Config,
+    NodeType,
+    for_run,
+    with_engine,
+)
 from muster.model.plan import Cell, Selection
 from muster.model.source import Map, Text, items, section
 from muster.plan.images import CellImages
@@ -45,10 +55,13 @@ class CellBuilder:
         node_type, cluster = self._node_type_and_cluster(name, guarded)
         gpus = node_type.gpus
         if local:
-            node_type, cluster = LOCAL_NODE_TYPE, LOCAL_CLUSTER
-        elif cluster != LOCAL_CLUSTER:
+            cluster = LOCAL_CLUSTER
+            node_type = replace(LOCAL_NODE_TYPE, container=ANY_ENGINE if self._selection.container else None)
+        else:
             registry.known()[cluster.provider].validate(cluster, node_type)
             cluster = for_run(cluster, context, outline.suite.name)
+        if node_type.container and not registry.known()[cluster.provider].remote:
+            cluster = with_engine(cluster, node_type.container)
         values |= {"gpus": str(node_type.gpus), "namespace": cluster.namespace or "default"}
 
         file = outline.matrix.get(JOB)
@@ -59,7 +72,8 @@ class CellBuilder:
         job = self._jobs.read(str(file) if file else None, defaults, placeholders, cluster.provider, in_image)
         if job.workload.lacks_image() and in_image:
             place = Place(job.file) if job.file else defaults.place
-            raise BadInput(Problem(f"needs an `image` to run on node type {name}, whose nodes are containers", place))
+            where = "with --container" if local else f"on node type {name}, whose nodes are containers"
+            raise BadInput(Problem(f"needs an `image` to run {where}", place))
         if self._selection.keep is not None:
             job = replace(job, settings=replace(job.settings, keep=self._selection.keep))
         paths = _suite_paths(suite, placeholders)

@@ -19,8 +19,9 @@ from muster.core.errors import BadInput, Problem
 from muster.core.files import read_text
 from muster.core.paths import find_config
 from muster.core.suggest import hint
-from muster.model.config import LOCAL_CLUSTER, LOCAL_NODE_TYPE, ClusterConfig, Config, NodeType
+from muster.model.config import ANY_ENGINE, LOCAL_CLUSTER, LOCAL_NODE_TYPE, ClusterConfig, Config, NodeType, with_engine
 from muster.model.plan import Cell, Lane, Selection
+from muster.model.registry import known
 from muster.model.source import as_text, section, without_anchors
 from muster.plan.lanes import plan_lanes
 
@@ -40,7 +41,7 @@ def lanes_for_deleting(start: Path, selection: Selection, context: RunContext, *
 
     `begun` says that a saved state vouches for the lane, so the mistake cannot be in the selection.
     """
-    whole_suite = Selection(selection.suite, local=selection.local)
+    whole_suite = Selection(selection.suite, local=selection.local, container=selection.container)
     try:
         return plan_lanes(load_config(start), selection, context)
     except BadInput as error:
@@ -151,6 +152,9 @@ def find_targets(
     targets = []
     for cluster in wanted:
         node_types = [each for each in config.node_types.values() if each.cluster == cluster.name]
+        if not known()[cluster.provider].remote and (any_input or any(each.container for each in node_types)):
+            # A rehearsal of any node type can have left containers.
+            cluster = replace(with_engine(cluster, ANY_ENGINE), node_types=tuple(node_types))
         if not _has_placeholder(cluster):
             targets.append(ClusterTarget(cluster, node_types))
     varying = {cluster.name for cluster in wanted if _has_placeholder(cluster)}

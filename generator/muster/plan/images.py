@@ -74,7 +74,7 @@ class CellImages(Mapping[str, str]):
     def attach(self, cell: Cell) -> Cell:
         """Returns the cell with `replaces` applied and its `images` listed. Raises BadInput."""
         check_steps(self._config, cell.cluster)
-        if not self._declared or cell.rehearsed:
+        if not self._declared or (cell.rehearsed and not cell.node_type.container):
             return cell
         job = rewrite_texts(cell.job, self._apply_replaces)
         workload = job.workload if runs_images(cell.cluster, cell.node_type) else job.workload.without_image()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
@@ -11,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from muster.agent.containers.logins import Auths, read_object, store_for_docker, store_for_podman
 from muster.agent.reasons import Reason
 from muster.core import console
 from muster.core.context import on_github
@@ -68,7 +67,7 @@ def choose_builder() -> Builder:
 class _Session:
     """Runs a builder's commands with a login. `store` writes one for that builder, and returns the variables for it."""
 
-    def __init__(self, request: BuildRequest, store: Callable[[RegistryLogin, Path], Mapping[str, str]]) -> None:
+    def __init__(self, request: BuildRequest, store: Callable[[Auths, Path], Mapping[str, str]]) -> None:
         self._request, self._store = request, store
         self._login: RegistryLogin | None = None
         self.env: Mapping[str, str] = {}
@@ -112,7 +111,7 @@ class _Session:
         """Logs in, and returns whether that gave another login than before."""
         before, self._login = self._login, self._request.log_in()
         if self._login:
-            self.env = self._store(self._login, self._request.folder)
+            self.env = self._store(self._login.auths(), self._request.folder)
         return self._login != before
 
     def _cannot_push(self, error: ProgramFailed) -> InfrastructureError:
@@ -133,7 +132,7 @@ class _Session:
 
 
 def _buildah(request: BuildRequest) -> str:
-    build, session = request.build, _Session(request, _store_for_buildah)
+    build, session = request.build, _Session(request, store_for_podman)
     cache = [f"--cache-from={build.repository}", f"--cache-to={build.repository}"] if build.cache else []
     # In the OCI format buildah ignores SHELL.
     session.build(["buildah", "build", "--layers", "--format=docker", *cache])
@@ -142,11 +141,11 @@ def _buildah(request: BuildRequest) -> str:
 
 
 def _buildx(request: BuildRequest) -> str:
-    metadata, session = request.folder / "metadata.json", _Session(request, _store_for_docker)
+    metadata, session = request.folder / "metadata.json", _Session(request, store_for_docker)
     with _buildx_cache(request, session.env) as cache:
         flags = [*cache, "--push", "--provenance=false", "--progress=plain", f"--metadata-file={metadata}"]
         session.build(["docker", "buildx", "build", *flags])
-    return str(_read(metadata).get("containerimage.digest"))
+    return str(read_object(metadata).get("containerimage.digest"))
 
 
 @contextmanager
@@ -182,47 +181,3 @@ def _buildx_driver() -> str | None:
         return None
     driver = re.search(r"^Driver:[ \t]*(\S+)", done.stdout, re.MULTILINE)
     return driver[1] if driver and not done.returncode and "\nError:" not in done.stdout else None
-
-
-def _docker_folder() -> Path:
-    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
-
-
-def _store_for_docker(login: RegistryLogin, private: Path) -> dict[str, str]:
-    """Makes a Docker config folder with the user's settings and this login, which so never reaches the user's own."""
-    folder = private / "docker"
-    folder.mkdir(exist_ok=True)
-    for entry in _docker_folder().glob("*"):
-        if entry.name != "config.json" and not os.path.lexists(folder / entry.name):
-            (folder / entry.name).symlink_to(entry.resolve())
-    config = _read(_docker_folder() / "config.json")
-    config["auths"] = config.get("auths", {}) | login.auths()
-    # An empty helper makes Docker read this file instead of the keychain.
-    config["credHelpers"] = config.get("credHelpers", {}) | dict.fromkeys(login.auths(), "")
-    (folder / "config.json").write_text(json.dumps(config))
-    return {"DOCKER_CONFIG": str(folder)}
-
-
-def _store_for_buildah(login: RegistryLogin, private: Path) -> dict[str, str]:
-    """Writes a file with the user's logins and this one."""
-    found = [os.environ.get("REGISTRY_AUTH_FILE"), *_podman_logins(), _docker_folder() / "config.json"]
-    auths = {host: auth for each in reversed(found) if each for host, auth in _auths(Path(each)).items()}
-    (private / "auth.json").write_text(json.dumps({"auths": auths | login.auths()}))
-    return {"REGISTRY_AUTH_FILE": str(private / "auth.json")}
-
-
-def _podman_logins() -> list[Path]:
-    runtime = os.environ.get("XDG_RUNTIME_DIR")
-    session = Path(runtime, "containers") if runtime else Path("/run/containers", str(os.getuid()))
-    return [session / "auth.json", Path.home() / ".config/containers/auth.json"]
-
-
-def _auths(path: Path) -> dict[str, Any]:
-    return dict(_read(path).get("auths") or {})
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}

@@ -29,6 +29,11 @@ _LEFTOVERS_SECONDS = 30
 _AS_VARIABLES = r'"GITHUB_REPOSITORY=\(.full_name) GITHUB_REPOSITORY_OWNER_ID=\(.owner.id) GITHUB_REPOSITORY_ID=\(.id)"'
 
 
+def has_much_to_check(target: ClusterTarget) -> bool:
+    """Says whether the cluster's jobs need more than this machine's own programs."""
+    return known()[target.cluster.provider].remote or any(each.container for each in target.node_types)
+
+
 def validate(target: ClusterTarget) -> None:
     """Raises BadInput if the provider refuses the keys of the cluster or of one of its node types."""
     for node_type in target.node_types:

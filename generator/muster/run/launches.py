@@ -72,7 +72,8 @@ def agent_spec(cell: Cell, token: str, root: Path) -> Spec:
     job, settings, coverage = cell.job, cell.job.settings, cell.job.settings.coverage
     secrets = read_secrets(settings.secrets.values(), mask=False)
     on_runner = job.workload.on_runner
-    on_this_machine = on_runner or not known()[cell.cluster.provider].remote
+    in_container = bool(cell.node_type.container) and not on_runner
+    on_this_machine = on_runner or not (in_container or known()[cell.cluster.provider].remote)
     has_pytest = any(role.pytest for role in job.workload.agent_roles())
     asks_driver = cell.gpus and cell.node_type.whole_gpus and not on_runner
     junit = [DEFAULT_JUNIT] if settings.junit is None else list(settings.junit)
@@ -88,6 +89,7 @@ def agent_spec(cell: Cell, token: str, root: Path) -> Spec:
         index_url=settings.index_url,
         pre=settings.pre,
         host_checkout=str(root) if on_this_machine else None,
+        may_be_read_only=in_container,
         mounts=list(settings.options.get("mounts", ())),
         versions=[] if settings.checks.get("versions") == "off" else _versions(cell),
         gpus=cell.gpus if asks_driver and settings.checks.get("devices") != "off" else None,

@@ -228,6 +228,7 @@ def rehearsal(cell: Cell, context: RunContext) -> str:
     """Returns the command that runs the cell on a user's machine, or on its own nodes if it cannot be rehearsed."""
     inputs = [word for name, value in context.inputs.items() for word in ("--input", f"{name}={value}")]
     where = ["--local"] if cell.job.workload.can_be_rehearsed() else []
+    where += ["--container"] if where and cell.node_type.container else []
     return console.masked(shlex.join(["muster", "run", cell.suite, "--cell", cell.id, *inputs, *where]))
 
 

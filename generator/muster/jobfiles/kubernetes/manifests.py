@@ -73,6 +73,11 @@ def read_manifests(source: ForeignFile, parsed: list[Any]) -> Job:
     settings = _settings(source)
     needed = sum(layout_of(each, kinds).nodes(each) for each in jobs) or 1
     platform = known()[source.provider]
+    if source.in_image and not platform.remote:
+        raise source.refusal(
+            f"a {jobs[0]['kind']} runs in containers only on Kubernetes. "
+            "Without `container` and --container, this machine rehearses it as processes"
+        )
     fallback, obstacle = None, None
     if any(kind_key(each) == MPI_JOB for each in jobs):
         fallback, obstacle = _mpi_job_without_operator(source, everything, kinds, settings)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from muster.config.container_keys import container_keys
+from muster.config.container_keys import check_container_args, container_keys
 from muster.config.runner_keys import runs_on_key
 from muster.model.registry import ProviderInfo
 
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
 
 def _open(cluster: ClusterConfig) -> Provider:
+    if "container" in cluster.options:
+        from muster.platforms.local.containers.provider import ContainerProvider
+
+        return ContainerProvider(cluster)
     from muster.platforms.local.provider import LocalProvider
 
     return LocalProvider()
@@ -21,12 +25,13 @@ def _open(cluster: ClusterConfig) -> Provider:
 
 INFO = ProviderInfo(
     title="this machine",
-    description="Processes on the machine that runs muster.",
+    description="Processes or containers on the machine that runs muster.",
     open=_open,
     node_type_keys={
         "runs-on": runs_on_key("The GitHub runner of this node type's lanes in a workflow. Default: the suite's."),
         **container_keys("docker", "podman"),
     },
+    validate=lambda cluster, node_type: check_container_args(node_type),
     needs_image=False,
     remote=False,
 )

@@ -14,8 +14,9 @@ from muster.core.ownership import Owner, Tags
 from muster.model.backend import Backend, Launch, Placement
 from muster.model.config import NodeType
 from muster.model.job import AgentJob, RunnerScript, Workload
-from muster.model.provider import Access, Diagnosis, Node, Owned
-from muster.platforms.local.backend import LocalBackend, LocalJob, find_jobs
+from muster.model.provider import Access, Cluster, Diagnosis, Node, Owned
+from muster.platforms.local.backend import LocalBackend
+from muster.platforms.local.jobs import LocalJob, find_jobs
 
 _SHOWN = (
     *("min_nodes", "max_nodes", "processes", "launcher", "mpirun", "mpi_args", "python", "packages"),
@@ -57,7 +58,7 @@ class LocalCluster:
 class LocalProvider:
     """The Provider behind `--local`. It needs no login, and makes no pools."""
 
-    cluster = LocalCluster()
+    cluster: Cluster = LocalCluster()
     pools = None
 
     def existing_nodes(self, node_type: NodeType) -> Placement:

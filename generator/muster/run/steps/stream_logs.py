@@ -186,6 +186,7 @@ def _keep_if_asked(run: LaneRun, cell: Cell, verdict: Verdict) -> Verdict:
         else:
             where = ["--run", context.run, *(["--repo", context.repo] if on_github() else [])]
             where += ["--local"] if cell.rehearsed else []
+            where += ["--container"] if cell.rehearsed and cell.node_type.container else []
             shell = ["muster", "job", "shell", str(verdict.cause.culprit or 0), "--cell", cell.id, *where]
             note = f"its nodes are kept for {duration(keep)}. To enter one: {shlex.join(shell)}"
     return replace(verdict, notes=[*verdict.notes, note])

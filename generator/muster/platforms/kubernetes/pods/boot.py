@@ -1,58 +1,13 @@
-"""Builds the commands by which a container that has only `sh` and Python comes to run the agent."""
+"""Builds the commands by which a pod's container gets its payload, and comes to run the agent."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from muster.agent import receiver
-from muster.agent.boot import FIND_PYTHON
-from muster.agent.spec import Layout
+from muster.agent.boot import FIND_PYTHON, LAYOUT, ROOT, agent_arguments, container_command
 
-# An emptyDir, so that it can be written whatever the image and the user.
-ROOT = "/muster"
-LAYOUT = Layout(Path(ROOT))
-# Kubernetes rewrites "$(" and "$$" in a container's command, so these scripts use neither.
-
-# The shell stays as process 1: it reaps orphans, and ends the container at once when the pod is deleted.
-_AS_INIT = """\
-trap 'exit 143' TERM
-"$python" "$@" & wait $!
-"""
-
-# SIGTERM ends only the job's command. The first `wait` returns at the signal, and the second when the agent has left.
-_STOPPED_BY_TERM = f"""\
-trap ': > {LAYOUT.stop}; stopped=1' TERM
-"$python" "$@" & wait $!
-code=$?
-[ -z "$stopped" ] || {{ wait $!; exit 143; }}
-exit $code
-"""
-
-# A shell's background job ignores SIGINT and SIGQUIT, and a user whom the image lacks has no home or name.
-_AWAIT_SPEC = f"""\
-import os, pwd, signal, sys, time
-for number in signal.SIGINT, signal.SIGQUIT:
-    signal.signal(number, signal.SIG_DFL)
-if not os.access(os.path.expanduser("~"), os.W_OK):
-    os.environ["HOME"] = "{ROOT}/home"
-    os.makedirs(os.environ["HOME"], exist_ok=True)
-if os.getuid() not in [user.pw_uid for user in pwd.getpwall()]:
-    os.environ.setdefault("USER", "muster")
-began = time.monotonic()
-while not os.path.exists("{LAYOUT.spec}"):
-    time.sleep(min(0.02 + (time.monotonic() - began) / 20, 0.5))
-os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-"""
-
-
-def container_command(arguments: Sequence[str], *, outlasts_term: bool = False) -> list[str]:
-    """Returns a command that waits for the payload, and then runs Python with these arguments.
-
-    If it `outlasts_term`, SIGTERM stops the agent's command, and the container stays until its files are fetched.
-    """
-    script = FIND_PYTHON + (_STOPPED_BY_TERM if outlasts_term else _AS_INIT)
-    return ["sh", "-c", script, "muster", "-I", "-S", "-c", _AWAIT_SPEC, *arguments]
+__all__ = ["LAYOUT", "ROOT", "agent_arguments", "container_command", "receive_command"]
 
 
 def receive_command() -> list[str]:
@@ -60,8 +15,3 @@ def receive_command() -> list[str]:
     source = Path(receiver.__file__).read_text()
     script = FIND_PYTHON + 'exec "$python" "$@"'
     return ["sh", "-c", script, "muster", "-I", "-S", "-c", source, ROOT, *agent_arguments("follow")]
-
-
-def agent_arguments(verb: str) -> list[str]:
-    """Returns the arguments with which Python runs this verb of the agent."""
-    return LAYOUT.command("python", verb)[1:]

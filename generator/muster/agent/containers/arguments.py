@@ -1,0 +1,105 @@
+"""Reads a node type's `container-args` for Docker and podman, and finds what muster cannot allow in them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..boot import ROOT
+
+_SHORT = {"v": "volume", "u": "user", "h": "hostname", "d": "detach", "l": "label", "e": "env", "w": "workdir"}
+_SHORT |= {"t": "tty", "i": "interactive"}
+# {why an option is refused: the options}
+_REFUSED = {
+    "muster sets it, to start, follow and remove the container": (
+        *("name", "detach", "rm", "restart", "entrypoint", "pull", "tty", "interactive", "pod", "rootfs"),
+        "label-file",
+    ),
+    "muster gives each node its network, address and host name": ("network", "net", "ip", "hostname", "uts"),
+    "each node needs processes of its own, so that all of them end with it": ("pid",),
+    "it would hand the runner's secrets to the job": ("env-host",),
+    "it could mount the engine's socket, which gives a job the whole machine": ("volumes-from", "use-api-socket"),
+}
+_SOCKET_NAME = re.compile(r"(docker|podman|containerd)[\w.-]*\.sock$")
+_USUAL_SOCKETS = ("docker.sock", "podman/podman.sock", "containerd/containerd.sock")
+
+
+def options_in(arguments: Sequence[str]) -> list[tuple[str, str]]:
+    """Returns each option's long name and its value, which may be empty. A stray word has an empty name."""
+    found: list[tuple[str, str]] = []
+    wants_value = False
+    for word in arguments:
+        if wants_value and not re.match(r"--?[A-Za-z]|--$", word):
+            found[-1], wants_value = (found[-1][0], word), False
+        elif re.match(r"--[A-Za-z]", word):
+            name, equals, value = word[2:].partition("=")
+            found.append((name, value))
+            wants_value = not equals
+        elif re.match(r"-[A-Za-z]", word):
+            found.append((_SHORT.get(word[1], word[1]), word[2:].removeprefix("=")))
+            wants_value = len(word) == 2
+        else:
+            found.append(("", word))
+    return found
+
+
+def refusals(arguments: Sequence[str], *, shares_gpus: bool) -> Iterator[str]:
+    """Yields a sentence for each argument that cannot be allowed. `shares_gpus` says that muster hands out the GPUs."""
+    for word in arguments:
+        if re.match(r"--?[\w-]+\s", word):
+            yield f"`{word}` has to be two items of the list, or have `=` in place of its space"
+            return
+    for name, value in options_in(arguments):
+        reasons = [why for why, names in _REFUSED.items() if name in names]
+        if not name:
+            yield f"`{value}` is no option; the image and the command come from the job"
+        elif reasons:
+            yield f"leave out `--{name}`: {reasons[0]}"
+        elif name == "label" and value.startswith("muster-"):
+            yield f"leave out the label `{value}`: muster finds its containers by such labels"
+        elif shares_gpus and _gives_gpus(name, value):
+            yield f"leave out `--{name} {value}`: it would undo each node's share of the GPUs, which `gpus` gives it"
+        elif name in ("volume", "mount") and (why := mount_refusal(*_ends_of_mount(name, value))):
+            yield f"leave out `--{name} {value}`: {why}"
+
+
+def asks_for_gpus(arguments: Sequence[str]) -> bool:
+    return any(_gives_gpus(name, value) or "nvidia" in value.lower() for name, value in options_in(arguments))
+
+
+def _gives_gpus(name: str, value: str) -> bool:
+    return name == "gpus" or (name == "device" and bool(re.match(r"/dev/dri|/dev/nvidia\d|\w+\.com/gpu=", value)))
+
+
+def _ends_of_mount(option: str, value: str) -> tuple[str, str]:
+    """Returns the source and the target."""
+    if option == "volume":
+        source, _, rest = value.partition(":")
+        return source, rest.partition(":")[0]
+    fields = dict(re.findall(r'(\w+)=([^,"]*)', value))
+    source = fields.get("source") or fields.get("src") or fields.get("device", "")
+    return source, fields.get("target") or fields.get("destination") or fields.get("dst", "")
+
+
+def mount_refusal(source: str, target: str) -> str:
+    """Returns why this path of the machine may not be mounted there, or nothing if it may."""
+    if Path(ROOT) in (Path(target), *Path(target).parents):
+        return f"{ROOT} is the node's own folder"
+    real = Path(os.path.realpath(source))
+    holds_one = source.startswith(("/", ".")) and any(real in (each, *each.parents) for each in _sockets())
+    if holds_one or _SOCKET_NAME.search(source) or _SOCKET_NAME.search(real.name):
+        return "it would mount a container engine's socket, which gives a job the whole machine"
+    return ""
+
+
+def _sockets() -> list[Path]:
+    """Returns where an engine's socket usually is, and where this user has one."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
+    paths = [f"{folder}/{name}" for folder in ("/run", "/var/run", runtime) for name in _USUAL_SOCKETS]
+    hosts = [os.environ.get(name, "") for name in ("DOCKER_HOST", "CONTAINER_HOST")]
+    paths += [host.removeprefix("unix://") for host in hosts if host.startswith("unix://")]
+    in_home = (".docker/run", ".docker/desktop", ".colima/default", ".orbstack/run", ".rd")
+    paths += filter(os.path.exists, (os.path.expanduser(f"~/{folder}/docker.sock") for folder in in_home))
+    return [Path(os.path.realpath(each)) for each in paths]

@@ -1,0 +1,309 @@
+"""Drives Docker and podman, whose command lines differ in only a few options."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..boot import ROOT, agent_arguments, container_command
+from ..reasons import Reason
+from ..threads import wait_until
+from .arguments import asks_for_gpus, options_in
+from .engine import Container, EngineError, Labelled, Mount
+from .gpus import NVIDIA, Gpu, amd_devices, groups_of
+from .logins import Auths, store_for_docker, store_for_podman
+
+NAMES = ("docker", "podman")
+_SECONDS_TO_ANSWER = 120
+_NETWORK_TRIES = 10
+
+
+class Docker:
+    """The Engine for Docker. If it is `rootless`, root in a container is the user outside."""
+
+    name = "docker"
+    _store_logins = staticmethod(store_for_docker)
+    _kill_at_once: tuple[str, ...] = ()
+
+    def __init__(self, program: str | None = None, *, rootless: bool = False, remaps_users: bool = False) -> None:
+        self.program, self.rootless, self.remaps_users = program or self.name, rootless, remaps_users
+
+    # Images.
+
+    def fetch(self, image: str, auths: Auths, private: Path, on_line: Callable[[str], None]) -> str:
+        is_here = not self._call("image", "inspect", "--format={{.Id}}", "--", image).returncode
+        # As on Kubernetes, only `latest` is expected to move.
+        if is_here and re.search(r"@|:(?!latest$)[^/]*$", image):
+            return image
+        try:
+            return self._pull(self._in_full(image), auths, private, on_line)
+        except EngineError:
+            if is_here:  # it may have been built here
+                return image
+            raise
+
+    def _in_full(self, image: str) -> str:
+        return image
+
+    def _pull(self, image: str, auths: Auths, private: Path, on_line: Callable[[str], None]) -> str:
+        on_line("")
+        last = ""
+        with tempfile.TemporaryDirectory(prefix="login-", dir=private) as folder:
+            env = {**os.environ, **(self._store_logins(auths, Path(folder)) if auths else {})}
+            with subprocess.Popen(
+                [self.program, "pull", "--", image],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+            ) as pull:
+                for last in filter(None, map(str.strip, pull.stdout or ())):
+                    on_line(last)
+        if pull.returncode:
+            raise EngineError(f"{self.name} cannot pull {image}: {last}", Reason.IMAGE_PULL)
+        return image
+
+    # Containers.
+
+    def run_command(self, container: Container) -> list[str]:
+        given = {name for name, _ in options_in(container.arguments)}
+        mounts = [Mount(container.folder, ROOT), *container.mounts]
+        env = dict(container.env)
+        if not any(gpu.vendor == NVIDIA for gpu in container.gpus) and not asks_for_gpus(container.arguments):
+            # CUDA's images ask for all GPUs, and get them where NVIDIA's runtime is the default one.
+            env["NVIDIA_VISIBLE_DEVICES"] = "void"
+        shell, *script = container_command(agent_arguments("run"))
+        return [
+            *(self.program, "run", "--rm", f"--name={container.name}", *_label_options(container.labels)),
+            *_network_options(container),
+            *([] if given & {"user", "userns"} else [f"--user={self._own_user()}"]),
+            # It is only a limit. The engines' own, 64 MB, is too little for NCCL and for a DataLoader.
+            *([] if given & {"shm-size", "ipc"} else [f"--shm-size={_memory() >> 20}m"]),
+            # MPI's ranks copy from each other's memory, which the engines' filter of system calls may allow only so.
+            "--cap-add=SYS_PTRACE",
+            *self._gpu_options(container.gpus),
+            *self._isolation_options(given),
+            *map(_mount_option, mounts),
+            *(f"--env={name}={value}" for name, value in env.items()),
+            *container.arguments,
+            *("--pull=never", f"--entrypoint={shell}", "--", container.image, *script),
+        ]
+
+    def _own_user(self) -> str:
+        """Returns the user in a container whose files belong to this user outside it."""
+        return "0:0" if self.rootless else f"{os.getuid()}:{os.getgid()}"
+
+    def _gpu_options(self, gpus: Sequence[Gpu]) -> list[str]:
+        nvidia = ",".join(gpu.uuid for gpu in gpus if gpu.vendor == NVIDIA)
+        # The value is read as CSV, so the quotes are part of it.
+        return [f'--gpus="device={nvidia}"'] if nvidia else self._amd_options(amd_devices(gpus))
+
+    def _amd_options(self, devices: list[str]) -> list[str]:
+        return [*(f"--device={each}" for each in devices), *(f"--group-add={each}" for each in groups_of(devices))]
+
+    def _isolation_options(self, given: set[str]) -> list[str]:
+        # SELinux would keep the container from the node's folder, and from the GPUs.
+        own_users = self.remaps_users and "userns" not in given
+        return ["--security-opt=label=disable", *(["--userns=host"] if own_users else [])]
+
+    def exec_command(self, name: str, command: Sequence[str], *, terminal: bool = False) -> list[str]:
+        return [self.program, "exec", "--interactive", *(["--tty"] if terminal else []), name, *command]
+
+    def is_running(self, name: str) -> bool:
+        return name in self._ask("ps", "--format={{.Names}}", f"--filter=name={name}").split()
+
+    def containers(self, labels: Mapping[str, str]) -> list[Labelled]:
+        found = self._inspect("container", self._ask("ps", "--all", "--quiet", *_label_filters(labels)).split())
+        return _having(labels, [Labelled(each["Name"].lstrip("/"), each["Config"]["Labels"] or {}) for each in found])
+
+    def remove_containers(self, labels: Mapping[str, str]) -> None:
+        self._remove(["rm", "--force", "--volumes", *self._kill_at_once], lambda: self.containers(labels))
+
+    def empty_folder(self, folder: Path, image: str, labels: Mapping[str, str]) -> None:
+        options = ["--rm", "--pull=never", "--network=none", "--user=0:0", _mount_option(Mount(str(folder), ROOT))]
+        options += [*_label_options(labels), *self._isolation_options(set()), "--entrypoint=sh"]
+        self._ask("run", *options, "--", image, "-c", f"rm -rf {ROOT}/* {ROOT}/.[!.]*")
+
+    # Networks.
+
+    def create_network(self, name: str, labels: Mapping[str, str]) -> Iterator[str]:
+        """Makes a network on which containers can be given their addresses, and returns those that are free."""
+        create = ["network", "create", *_label_options(labels)]
+        # Docker hands out chosen addresses only on a subnet that was named. It still knows best which one is free.
+        for _ in range(_NETWORK_TRIES):
+            self._ask(*create, name)
+            subnet = self._subnet_of(name)
+            self._ask("network", "rm", name)
+            if not (done := self._call(*create, f"--subnet={subnet}", name)).returncode:
+                return _free_addresses(subnet)
+        raise self._refusal(done)
+
+    def _subnet_of(self, network: str) -> str:
+        if found := re.search(r'"[Ss]ubnet": *"([\d.]+/\d+)"', self._ask("network", "inspect", network)):
+            return found[1]
+        raise EngineError(f"{self.name} has given network {network} no IPv4 subnet")
+
+    def networks(self, labels: Mapping[str, str]) -> list[Labelled]:
+        names = self._ask("network", "ls", "--format={{.Name}}", *_label_filters(labels)).split()
+        found = [{key.lower(): value for key, value in each.items()} for each in self._inspect("network", names)]
+        return _having(labels, [Labelled(each["name"], each.get("labels") or {}) for each in found])
+
+    def remove_networks(self, labels: Mapping[str, str]) -> None:
+        self._remove(["network", "rm"], lambda: self.networks(labels))
+
+    # Talking to the engine.
+
+    def _remove(self, command: list[str], listing: Callable[[], list[Labelled]]) -> None:
+        """Removes all that is listed. A refusal does not count if it is gone anyway, as by a container's `--rm`."""
+        if not (names := [each.name for each in listing()]):
+            return
+        done = self._call(*command, *names)
+        if done.returncode and not wait_until(lambda: not listing(), 5, interval=0.1):
+            raise self._refusal(done)
+
+    def _inspect(self, kind: str, names: list[str]) -> list[dict[str, Any]]:
+        """Describes those of these things that are still there."""
+        if not names:
+            return []
+        done = self._call(kind, "inspect", *names)
+        try:
+            return list(json.loads(done.stdout) or ())
+        except ValueError:
+            raise self._refusal(done) from None
+
+    def _ask(self, *arguments: str) -> str:
+        if (done := self._call(*arguments)).returncode:
+            raise self._refusal(done)
+        return done.stdout
+
+    def _call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return _call(self.program, *arguments)
+
+    def _refusal(self, done: subprocess.CompletedProcess[str]) -> EngineError:
+        words = " ".join(word for word in done.args[:3] if not word.startswith("-"))
+        return EngineError(f"`{words}` failed: {_complaint(done)}")
+
+
+class Podman(Docker):
+    """The Engine for podman, also where it goes by the name `docker`."""
+
+    name = "podman"
+    _store_logins = staticmethod(store_for_podman)
+    _kill_at_once = ("--time=0",)
+
+    def _in_full(self, image: str) -> str:
+        """Puts Docker Hub before a name without a registry, where podman would ask which one is meant, or refuse."""
+        first, slash, _ = image.partition("/")
+        has_registry = slash and ("." in first or ":" in first or first == "localhost")
+        return image if has_registry else f"docker.io/{image}"
+
+    def _gpu_options(self, gpus: Sequence[Gpu]) -> list[str]:
+        nvidia = [f"--device=nvidia.com/gpu={gpu.device}" for gpu in gpus if gpu.vendor == NVIDIA]
+        return nvidia or self._amd_options(amd_devices(gpus))
+
+    def _amd_options(self, devices: list[str]) -> list[str]:
+        if devices and self.rootless:  # the machine's groups have no number in there
+            return [*(f"--device={each}" for each in devices), "--group-add=keep-groups"]
+        return super()._amd_options(devices)
+
+    def _isolation_options(self, given: set[str]) -> list[str]:
+        # Unlike Docker, it passes on the proxy variables, which may hold a password, and allows only 2048 threads.
+        return [*super()._isolation_options(given), "--http-proxy=false", "--pids-limit=-1"]
+
+    def create_network(self, name: str, labels: Mapping[str, str]) -> Iterator[str]:
+        self._ask("network", "create", *_label_options(labels), name)
+        return _free_addresses(self._subnet_of(name))
+
+
+def open_engine(program: str) -> Docker:
+    """Returns the engine behind the program `docker` or `podman`, once it has answered."""
+    if not shutil.which(program):
+        raise EngineError(f"{program} is not on PATH")
+    done = _call(program, "info", "--format={{json .}}")
+    with contextlib.suppress(ValueError):
+        info = json.loads(done.stdout)
+        if "host" in info:
+            return Podman(program, rootless=bool(info["host"].get("security", {}).get("rootless")))
+        if info.get("ServerVersion"):
+            security = " ".join(info.get("SecurityOptions") or ())
+            # Docker Desktop gives the user whatever root writes into a shared folder.
+            rootless = "name=rootless" in security or info.get("OperatingSystem") == "Docker Desktop"
+            return Docker(program, rootless=rootless, remaps_users="name=userns" in security)
+        if errors := info.get("ServerErrors"):
+            raise EngineError(f"{program} does not answer: {errors[0]}")
+    raise EngineError(f"{program} does not answer: {_complaint(done)}")
+
+
+def first_engine(programs: Sequence[str] = NAMES, opener: Callable[[str], Docker] = open_engine) -> Docker:
+    """Returns the first of these engines that answers."""
+    complaints = []
+    for program in programs:
+        try:
+            return opener(program)
+        except EngineError as error:
+            complaints.append(str(error))
+    raise EngineError("; ".join(complaints))
+
+
+def _call(*command: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_SECONDS_TO_ANSWER
+        )
+    except subprocess.TimeoutExpired:
+        raise EngineError(f"{command[0]} did not answer within {_SECONDS_TO_ANSWER} s") from None
+    except OSError as error:
+        raise EngineError(f"{command[0]} cannot be started: {error.strerror}") from None
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    return " ".join(done.stderr.split())[-500:] or f"exit code {done.returncode}"
+
+
+def _label_options(labels: Mapping[str, str]) -> list[str]:
+    return [f"--label={key}={value}" for key, value in labels.items()]
+
+
+def _label_filters(labels: Mapping[str, str]) -> list[str]:
+    if not labels:
+        raise ValueError("no label would select all that the engine has")
+    return [f"--filter=label={key}={value}" for key, value in labels.items()]
+
+
+def _having(labels: Mapping[str, str], found: list[Labelled]) -> list[Labelled]:
+    """Returns those that have all the labels, so that no engine's reading of several filters can widen a removal."""
+    return [each for each in found if labels.items() <= each.labels.items()]
+
+
+def _network_options(container: Container) -> list[str]:
+    if container.network is None:
+        return ["--network=host"]
+    own = [f"--network={container.network}", f"--hostname={container.name}", f"--ip={container.hosts[container.name]}"]
+    return own + [f"--add-host={name}:{address}" for name, address in container.hosts.items() if name != container.name]
+
+
+def _mount_option(mount: Mount) -> str:
+    """Returns a `--mount`. Unlike `--volume`, it takes a colon in a path, and makes no missing folder as root."""
+    fields = ["type=bind", f"source={mount.source}", f"target={mount.target}", *(["readonly"] * mount.read_only)]
+    quoted = ('"{}"'.format(each.replace('"', '""')) if re.search('[,"]', each) else each for each in fields)
+    return f"--mount={','.join(quoted)}"
+
+
+def _free_addresses(subnet: str) -> Iterator[str]:
+    addresses = map(str, ipaddress.ip_network(subnet).hosts())
+    next(addresses)  # the gateway
+    return addresses
+
+
+def _memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

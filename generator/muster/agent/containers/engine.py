@@ -1,0 +1,124 @@
+"""Says what a platform may ask of a container engine, and how it describes a node's container."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from ..boot import NO_PYTHON
+from ..events import Fault
+from ..reasons import Reason, how_it_ended
+from .gpus import Gpu
+from .logins import Auths
+
+# Where a container sees the folder that a job's nodes share.
+SHARED = "/muster-shared"
+_NO_SHELL = ('"sh": executable file not found', "`sh` not found")
+_OTHER_PROCESSOR = "exec format error"
+# {what an engine says, in lower case: what to do about it}
+_ADVICE = {
+    "could not select device driver": "Install the NVIDIA Container Toolkit, and restart Docker",
+    "unresolvable cdi devices": "Run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` as root",
+    "nvidia.com/gpu": "NVIDIA's GPUs need podman 4.1 or later, and `nvidia-ctk cdi generate`",
+    "bind source path does not exist": "Set TMPDIR to a folder that the engine sees under the same path",
+}
+
+
+class EngineError(Exception):
+    """An engine is missing, does not answer, or has refused. The message is for the user."""
+
+    def __init__(self, message: str, reason: Reason = Reason.PROVIDER) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A path of the machine that appears in the container at `target`."""
+
+    source: str
+    target: str
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Container:
+    """One node's container. `folder` is the node's, with the payload and the spec, and appears at `boot.ROOT`.
+
+    On a `network` of the job's own it has its `name` as host name, and the address that `hosts` gives that name.
+    Without one it uses the machine's network. Anyone who can reach the engine can read all of this, so secrets go into
+    the spec.
+    """
+
+    name: str
+    image: str
+    folder: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    mounts: Sequence[Mount] = ()
+    gpus: Sequence[Gpu] = ()
+    # The node type's `container-args`.
+    arguments: Sequence[str] = ()
+    network: str | None = None
+    hosts: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A container or a network that an engine has."""
+
+    name: str
+    labels: Mapping[str, str]
+
+
+class Engine(Protocol):
+    """A container engine on this machine. Any method that asks it may raise EngineError."""
+
+    name: str
+
+    def fetch(self, image: str, auths: Auths, private: Path, on_line: Callable[[str], None]) -> str:
+        """Pulls the image if need be, and returns what to give a Container as its `image`.
+
+        `on_line` gets an empty line as a pull begins, and then its output. The logins in `auths` are kept in the folder
+        `private`, and only for as long as the pull lasts.
+        """
+
+    def run_command(self, container: Container) -> list[str]:
+        """Returns the command that runs the agent in a new container, and ends when that does. It asks nothing."""
+
+    def exec_command(self, name: str, command: Sequence[str], *, terminal: bool = False) -> list[str]:
+        """Returns the command that runs `command` in a running container, with the caller's input."""
+
+    def is_running(self, name: str) -> bool:
+        """Says whether a container of this name runs."""
+
+    def containers(self, labels: Mapping[str, str]) -> list[Labelled]:
+        """Returns the containers that have these labels, running or not."""
+
+    def remove_containers(self, labels: Mapping[str, str]) -> None:
+        """Kills and removes the containers that have these labels."""
+
+    def empty_folder(self, folder: Path, image: str, labels: Mapping[str, str]) -> None:
+        """Deletes what is in a folder as the container's root, for files that another user in a container made."""
+
+
+def fault_of_early_end(node: int, image: str, exit_code: int, output: str) -> Fault:
+    """Explains why a `run_command` ended with this code and output, before its agent had sealed the node's folder."""
+    said = output.lower()
+    last_line = "".join([line for line in output.splitlines() if line.strip() and "--help" not in line][-1:]).rstrip(
+        "."
+    )
+    if NO_PYTHON in output:
+        reason, message = Reason.IMAGE_UNFIT, f"image {image} has no Python 3.9 or later on its PATH"
+    elif any(each in output for each in _NO_SHELL):
+        reason, message = Reason.IMAGE_UNFIT, f"image {image} has no `sh` on its PATH"
+    elif _OTHER_PROCESSOR in said:
+        reason, message = Reason.IMAGE_UNFIT, f"image {image} is for another kind of processor than this machine's"
+    elif exit_code in (125, 126, 127):
+        advice = next((f". {fix}" for words, fix in _ADVICE.items() if words in said), "")
+        reason, message = Reason.PROVIDER, f"the container of node {node} did not start: {last_line}{advice}"
+    else:
+        reason, message = Reason.NODE_LOST, f"the container of node {node} {how_it_ended(exit_code)}"
+    return Fault(reason, message, node, gone=True, excerpt=output[-2000:])

@@ -142,6 +142,13 @@ def test_an_image_that_will_not_do(box, image, reason, words):
 
 
 @on_docker
+def test_a_copy_of_latest_is_used_with_a_note_where_it_cannot_be_pulled(box):
+    box.call("tag", images.PYTHON, "127.0.0.1:1/built-here")
+    write_config(box.repo, {"image": "127.0.0.1:1/built-here", "nodes": 1, "run": "true"}).muster("run")
+    assert "could not be pulled, so the job ran in this machine's copy of it" in "".join(box.repo.result()["notes"])
+
+
+@on_docker
 def test_gpus_that_the_engine_cannot_hand_over(box, nvidia_smi):
     write_config(box.repo, {"run": "true"}, node_type={"gpus": 1})
     run = box.repo.muster("run", env=nvidia_smi(2, box.repo.env["PATH"]), code=3)
@@ -175,7 +182,7 @@ def test_a_built_image_is_pulled_with_a_login_that_stays_nowhere(box, registry, 
     assert f"built for {box.engine}" in run.stdout
     assert f"pulling {registry.host}/{box.engine}/app@sha256:" in run.output
     commands = (tmp_path / "commands.txt").read_text()
-    assert "pull -- " in commands and PASSWORD not in commands
+    assert "pull --quiet -- " in commands and PASSWORD not in commands
     assert not [path for path in tmp_path.rglob("*.json") if "auths" in path.read_text()]
     box.assert_nothing_left()
 

@@ -1,6 +1,7 @@
 """What needs no engine: refusals, the shares of the GPUs, and the command lines that hand them over."""
 
 import os
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from muster.agent.containers.engine import Container
 from muster.agent.containers.gpus import AMD, NVIDIA, Gpu, visible_gpus
 from muster.platforms.local.containers.layout import share_out
 from tests.containers.conftest import write_config
+from tests.support.tools import REPOSITORY, tool
 
 JOB = {"run": "true"}
 CONTAINER = Container("job-0", "image", "/folder")
@@ -147,6 +149,14 @@ def test_the_runners_choice_of_amd_gpus(tmp_path, env, minors):
 def test_shares_of_two_nodes(present, each, in_use, shares):
     gpus = [Gpu(NVIDIA, str(number)) for number in range(present)]
     assert ["".join(gpu.device for gpu in share) for share in share_out(gpus, 2, each, list(in_use))] == shares
+
+
+def test_the_engines_need_only_the_agent_and_python_3_9():
+    script = """import sys; sys.path.insert(0, sys.argv[1])
+from agent.containers import docker, engine
+print(*docker.Podman().run_command(engine.Container("name", "image", "/folder"))[:2])"""
+    command = [tool("python3.9"), "-I", "-S", "-B", "-c", script, REPOSITORY / "generator/muster"]
+    assert subprocess.check_output(command, text=True) == "podman run\n"
 
 
 NVIDIAS = [Gpu(NVIDIA, "4", "GPU-a"), Gpu(NVIDIA, "5", "GPU-b")]

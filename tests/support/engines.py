@@ -53,7 +53,8 @@ class Engines:
         enter = f"nsenter --target {inner} {' '.join(_NAMESPACES)}"
         scripts = {
             "enter": f'exec {enter} --wdns="$PWD" "$@"',
-            "docker/docker": f'exec {PROGRAMS}/deb/usr/bin/docker "$@"',
+            # The socket is named here too, since act's steps have a DOCKER_HOST that leads nowhere.
+            "docker/docker": f'DOCKER_HOST=unix://{self.folder}/docker.sock exec {PROGRAMS}/deb/usr/bin/docker "$@"',
             "podman/podman": f'PATH={_PATH} exec {enter} podman "$@"',
         }
         for name, text in scripts.items():

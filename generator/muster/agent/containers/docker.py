@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..boot import ROOT, agent_arguments, container_command
+from ..events import Event, Notice, Waiting
 from ..reasons import Reason
 from ..threads import wait_until
 from .arguments import asks_for_gpus, options_in
@@ -39,38 +40,25 @@ class Docker:
 
     # Images.
 
-    def fetch(self, image: str, auths: Auths, private: Path, on_line: Callable[[str], None]) -> str:
+    def fetch(self, image: str, auths: Auths, private: Path, tell: Callable[[Event], None]) -> str:
         is_here = not self._call("image", "inspect", "--format={{.Id}}", "--", image).returncode
         # As on Kubernetes, only `latest` is expected to move.
         if is_here and re.search(r"@|:(?!latest$)[^/]*$", image):
             return image
-        try:
-            return self._pull(self._in_full(image), auths, private, on_line)
-        except EngineError:
-            if is_here:  # it may have been built here
-                return image
-            raise
-
-    def _in_full(self, image: str) -> str:
-        return image
-
-    def _pull(self, image: str, auths: Auths, private: Path, on_line: Callable[[str], None]) -> str:
-        on_line("")
-        last = ""
+        tell(Waiting(f"pulling {image}", Reason.IMAGE_PULL))
         with tempfile.TemporaryDirectory(prefix="login-", dir=private) as folder:
             env = {**os.environ, **(self._store_logins(auths, Path(folder)) if auths else {})}
-            with subprocess.Popen(
-                [self.program, "pull", "--", image],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-            ) as pull:
-                for last in filter(None, map(str.strip, pull.stdout or ())):
-                    on_line(last)
-        if pull.returncode:
-            raise EngineError(f"{self.name} cannot pull {image}: {last}", Reason.IMAGE_PULL)
+            command = [self.program, "pull", "--quiet", "--", self._in_full(image)]
+            done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        if not done.returncode:
+            return self._in_full(image)
+        why = "".join(done.stderr.strip().splitlines()[-1:])
+        if not is_here:
+            raise EngineError(f"{self.name} cannot pull {image}: {why}", Reason.IMAGE_PULL)
+        tell(Notice(f"{image} could not be pulled, so the job ran in this machine's copy of it"))
+        return image
+
+    def _in_full(self, image: str) -> str:
         return image
 
     # Containers.
@@ -94,6 +82,7 @@ class Docker:
             *self._gpu_options(container.gpus),
             *self._isolation_options(given),
             *map(_mount_option, mounts),
+            f"--workdir={ROOT}",  # the image's own may be closed to this user
             *(f"--env={name}={value}" for name, value in env.items()),
             *container.arguments,
             *("--pull=never", f"--entrypoint={shell}", "--", container.image, *script),

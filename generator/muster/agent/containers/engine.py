@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..boot import NO_PYTHON
-from ..events import Fault
+from ..events import Event, Fault
 from ..reasons import Reason, how_it_ended
 from .gpus import Gpu
 from .logins import Auths
@@ -78,11 +78,11 @@ class Engine(Protocol):
 
     name: str
 
-    def fetch(self, image: str, auths: Auths, private: Path, on_line: Callable[[str], None]) -> str:
+    def fetch(self, image: str, auths: Auths, private: Path, tell: Callable[[Event], None]) -> str:
         """Pulls the image if need be, and returns what to give a Container as its `image`.
 
-        `on_line` gets an empty line as a pull begins, and then its output. The logins in `auths` are kept in the folder
-        `private`, and only for as long as the pull lasts.
+        `tell` gets a Waiting as a pull begins, and any Notice. The logins in `auths` are kept in the folder `private`,
+        and only for as long as the pull lasts.
         """
 
     def run_command(self, container: Container) -> list[str]:
@@ -111,7 +111,7 @@ def fault_of_early_end(node: int, image: str, exit_code: int, output: str) -> Fa
         "."
     )
     if NO_PYTHON in output:
-        reason, message = Reason.IMAGE_UNFIT, f"image {image} has no Python 3.9 or later on its PATH"
+        reason, message = Reason.IMAGE_UNFIT, f"image {image} has no Python 3.9 or later on its PATH, for this user"
     elif any(each in output for each in _NO_SHELL):
         reason, message = Reason.IMAGE_UNFIT, f"image {image} has no `sh` on its PATH"
     elif _OTHER_PROCESSOR in said:

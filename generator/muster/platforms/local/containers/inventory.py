@@ -76,10 +76,14 @@ def remove_containers_of(job: LocalJob) -> None:
     """Ends the job's starter, and removes its containers, its network and the files that they have made."""
     if not (order := Order.of(job)):
         return
-    kill_marked(NODE_MARK, str(job.folder))
     first = order.containers[0]
     with as_infrastructure_error():
-        engine = engine_behind(order.program)
+        try:
+            engine = engine_behind(order.program)
+            # Before the starter goes, since a podman that is killed while it clears up leaves that half done.
+            engine.remove_containers(first.labels)
+        finally:
+            kill_marked(NODE_MARK, str(job.folder))
         remove_labelled(engine, first.labels)
         for folder in [*job.folder.glob("node-*"), job.shared]:
             remove_tree(folder)

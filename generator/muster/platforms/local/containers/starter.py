@@ -19,7 +19,6 @@ from muster.agent.containers.docker import Docker, open_engine
 from muster.agent.containers.engine import Container, EngineError, fault_of_early_end
 from muster.agent.containers.logins import read_object
 from muster.agent.events import Event, Fault, Waiting
-from muster.agent.reasons import Reason
 from muster.agent.spec import NODE_MARK, NodePosition, Spec
 from muster.core.threads import side_by_side
 from muster.platforms.local.containers.order import Order, end_of, news_of
@@ -50,18 +49,12 @@ class Starter:
         side_by_side(lambda node: self._run_node(engine, node, placed[node]), range(len(placed)))
 
     def _fetch(self, engine: Docker, image: str) -> str:
-        def on_line(line: str) -> None:
-            if line:
-                print(line, flush=True)
-            else:
-                self._tell(Waiting(f"pulling {image}", Reason.IMAGE_PULL))
-
         # If muster is there, it has given up long before.
         deadline = threading.Timer(self._spec.start_timeout, os.killpg, [os.getpgrp(), signal.SIGKILL])
         deadline.start()
         try:
             auths = read_object(Path(self._order.logins)) if self._order.logins else {}
-            fetched = engine.fetch(image, auths, self._job.folder, on_line)
+            fetched = engine.fetch(image, auths, self._job.folder, self._tell)
         finally:
             deadline.cancel()
         self._tell(Waiting(f"{engine.name} is starting the containers"))

@@ -15,13 +15,18 @@ from tests.support.lab import Lab
 from tests.support.tools import REPOSITORY
 
 
-def start_lab(name):
-    """Returns the lab, and a new folder that holds it."""
+def enter_sandbox(name):
+    """Moves into the namespaces that every lab needs, and returns a new folder."""
     sandbox.enter()
     if not sandbox.inside():
         sys.exit("the lab needs root on Linux")
     compileall.compile_dir(REPOSITORY / "generator", quiet=1)  # as an install does
-    folder = Path(tempfile.mkdtemp(prefix=f"muster-{name}-"))
+    return Path(tempfile.mkdtemp(prefix=f"muster-{name}-"))
+
+
+def start_lab(name):
+    """Returns the Kubernetes lab, and a new folder that holds it."""
+    folder = enter_sandbox(name)
     return Lab(folder / "lab").start(), folder
 
 

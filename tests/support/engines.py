@@ -65,6 +65,12 @@ class Engines:
             lambda: not self.call("docker", "version", check=False).returncode, (self.folder / "dockerd.log").read_text
         )
 
+    def restart_docker(self, signal):
+        """Ends dockerd with this signal, and returns when the next one answers. It ends all workers' containers."""
+        script = f"pid=$(cat /run/docker.pid); kill -{signal} $pid; while kill -0 $pid; do sleep 0.05; done"
+        subprocess.run([self.folder / "enter", "sh", "-c", script], capture_output=True, timeout=DEADLINE)
+        wait_for(lambda: not self.call("docker", "version", check=False).returncode, "the next dockerd")
+
     def env(self, engine):
         """The variables with which a command finds this engine. Its images are there from then on."""
         self._load_images(engine, as_user=False)

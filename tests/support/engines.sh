@@ -76,7 +76,10 @@ runtime = "crun"
 runtimes = {crun = ["/var/lib/bin/runc"]}
 TOML
 
-dockerd --host "unix://$PWD/docker.sock" --host unix:///run/docker.sock --group runner \
-  --default-ulimit nofile=1024:1024 >dockerd.log 2>&1 &
+while :; do # as a service manager would
+  dockerd --host "unix://$PWD/docker.sock" --host unix:///run/docker.sock --group runner \
+    --default-ulimit nofile=1024:1024 >>dockerd.log 2>&1 || true
+  sleep 2
+done &
 touch booted
 wait

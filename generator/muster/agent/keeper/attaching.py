@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import IO, NoReturn
 
-from ..follow import Heartbeat, encode, follow
+from ..follow import Manifest, encode, follow
 from ..process import mark_descendants
 from ..receiver import receive, say
 from ..threads import background, wait_until
@@ -27,7 +27,9 @@ def attach(machine: Machine, name: str, job_name: str, record: Record, patience:
     """
     pool = machine.pool(name)
     machine.check_workdir()
-    if not _wait_aloud(pool.ring, patience):
+    # A keeper opens its bell as soon as it has made it.
+    if not (_wait_aloud(pool.bell.exists, patience) and wait_until(pool.ring, 0.5)):
+        _remove_if_orphaned(pool)
         sys.exit(NO_KEEPER)
     job = pool.job(job_name)
     # Opened now, it can still be read once the folder has been removed.
@@ -38,14 +40,18 @@ def attach(machine: Machine, name: str, job_name: str, record: Record, patience:
             _feed(pool, job, record)
             offsets = json.loads(sys.stdin.buffer.readline())
             background(_leave_with_the_runner)
+            rung = time.monotonic()
             for frame in follow(job.layout, offsets, _HEARTBEAT_SECONDS):
-                if isinstance(frame, Heartbeat) and not pool.ring():
-                    _exit_for(ending)
+                # By the clock, since a job that keeps printing has no heartbeats.
+                if time.monotonic() - rung >= _HEARTBEAT_SECONDS and not isinstance(frame, Manifest):
+                    rung = time.monotonic()
+                    if not pool.ring():
+                        _exit_for(pool, ending)
                 sys.stdout.buffer.write(encode(frame))
                 sys.stdout.buffer.flush()
         except FileNotFoundError:
             if not pool.ring() or os.fstat(ending.fileno()).st_size:
-                _exit_for(ending)
+                _exit_for(pool, ending)
             raise
 
 
@@ -89,5 +95,13 @@ def _leave_with_the_runner() -> None:
     os._exit(0)
 
 
-def _exit_for(ending: IO[str]) -> NoReturn:
+def _remove_if_orphaned(pool: PoolFolder) -> None:
+    """Does what a killed keeper could not. The machine is no longer reserved, and may soon be out of reach."""
+    if not pool.ring():
+        with contextlib.suppress(Trouble):  # the pool's deletion tries again, and tells
+            pool.remove()
+
+
+def _exit_for(pool: PoolFolder, ending: IO[str]) -> NoReturn:
+    _remove_if_orphaned(pool)
     sys.exit(ENDINGS.get(ending.read(), NO_KEEPER))

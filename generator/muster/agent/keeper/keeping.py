@@ -10,9 +10,33 @@ import subprocess
 import time
 
 from ..reasons import how_it_ended
+from ..threads import wait_until
 from .agents import seal_for_dead_agent, start_agent
-from .exit_codes import EXPIRED, STOPPED
+from .exit_codes import EXPIRED, FAILED, STOPPED
 from .folders import JobFolder, Machine, PoolFolder, Trouble
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SECONDS_TO_BE_FOUND_DEAD = 30
+
+
+def stand_by(keeper: int, pool: PoolFolder) -> int:
+    """Waits for the keeper, which is this process's child, removes what it has left, and returns the exit code.
+
+    Once a scheduler has taken the machine back, nobody else can.
+    """
+    stopped: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        stopped.append(number)
+        pool.end(STOPPED)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, pass_on)
+    if os.WIFSIGNALED(status := os.waitpid(keeper, 0)[1]):
+        # Without the folder, a runner that has yet to attach would take the keeper for late.
+        wait_until(lambda: stopped or not pool.path.exists(), _SECONDS_TO_BE_FOUND_DEAD)
+    pool.remove()
+    return FAILED if status else 0
 
 
 class Keeper:
@@ -31,7 +55,7 @@ class Keeper:
         self._stopped = False
 
     def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in _STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._bell)

@@ -40,7 +40,7 @@ def main(verb: str, arguments: Record, name: str, workdir: str) -> None:
 
 def keep(machine: Machine, name: str, tags: Record, expires: float) -> None:
     """Is the keeper of a pool that a scheduler has reserved this machine for."""
-    from .keeping import Keeper
+    from .keeping import Keeper, stand_by
 
     machine.check_workdir()
     for earlier in machine.pools():
@@ -54,6 +54,8 @@ def keep(machine: Machine, name: str, tags: Record, expires: float) -> None:
             with contextlib.suppress(Trouble):
                 earlier.remove()
     pool = machine.pool(name)
+    if keeper := os.fork():
+        sys.exit(stand_by(keeper, pool))
     Keeper(machine, pool, pool.make({"tags": tags, "expires": expires})).run()
 
 

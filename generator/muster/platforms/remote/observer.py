@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from muster.agent.events import Fault, Notice, PeerLost, Waiting
+from muster.agent.events import Fault, Gathered, Notice, PeerLost, RankStarted, Waiting
 from muster.agent.follow import EVENTS, Chunk, Manifest
 from muster.agent.reasons import Reason
 from muster.core.errors import InfrastructureError, TryAgain
@@ -19,8 +19,9 @@ from muster.platforms.remote.site import InPool, Member, Site
 from muster.platforms.streaming.connection import relay_for
 from muster.platforms.streaming.threads import ObserverThreads
 
-# How long a node may be out of muster's reach: one that its peers have lost too, and any other.
-_MISSED_BY_PEERS_SECONDS, _UNREACHABLE_SECONDS = 3, 120
+# How long a node may be out of muster's reach: one that its peers have lost too, one for which they wait while the
+# job has yet to begin, and any other.
+_MISSED_BY_PEERS_SECONDS, _AWAITED_BY_PEERS_SECONDS, _UNREACHABLE_SECONDS = 3, 40, 120
 _OUTAGE_WORTH_TELLING_SECONDS = 5
 _MEMBERS = "members.json"
 
@@ -37,10 +38,11 @@ def stored_members(launch: Launch) -> list[Member]:
 
 
 class _PeerWatch(ObserverThreads):
-    """Passes everything on, and notes in passing which nodes their peers have lost."""
+    """Passes everything on, and notes in passing whether the job has begun, and which nodes their peers have lost."""
 
     def __init__(self, threads: ObserverThreads) -> None:
         super().__init__(threads, threads.stop)
+        self.has_begun = False
         self.missed: set[int] = set()
 
     def write(self, node: int, frame: Chunk | Manifest) -> None:
@@ -51,6 +53,7 @@ class _PeerWatch(ObserverThreads):
                 with suppress(ValueError, KeyError, TypeError):
                     if (event := json.loads(line))["event"] == PeerLost.__name__:
                         self.missed.add(event["peer"])
+                    self.has_begun |= event["event"] in (Gathered.__name__, RankStarted.__name__)
 
 
 class PoolObserver:
@@ -61,11 +64,14 @@ class PoolObserver:
         self._pool = pool_of(launch)
         # When the site last could not say what had become of the pool.
         self._blind_at = 0.0
+        self._connections: list[MemberConnection] = []
 
     def run(self) -> None:
         members = stored_members(self._launch) or self._await_members()
         relay, site, pool = relay_for(self._payload, len(members)), self._site, self._pool
-        awaited = [
+        # What an earlier observer has fetched does not come by again.
+        self._threads.has_begun = any(self._threads.offsets(node) for node in range(len(members)))
+        awaited = self._connections = [
             MemberConnection(
                 self._threads, site, self._launch, self._payload, pool=pool, members=members, node=node, relay=relay
             )
@@ -96,7 +102,7 @@ class PoolObserver:
         if not (connection.failure or connection.fault):
             return False
         try:
-            fault = self._site.loss(self._pool) or connection.fault or self._out_of_reach(connection)
+            fault = self._site.loss(self._pool, connection.member) or connection.fault or self._out_of_reach(connection)
         except InfrastructureError as error:
             self._blind_at, fault = time.monotonic(), None
             self._tell_of_outage(connection, str(error))
@@ -109,10 +115,19 @@ class PoolObserver:
 
     def _out_of_reach(self, connection: MemberConnection) -> Fault | None:
         silent = time.monotonic() - max(connection.last_heard, self._blind_at)
-        if silent < (_MISSED_BY_PEERS_SECONDS if connection.node in self._threads.missed else _UNREACHABLE_SECONDS):
+        if silent < self._patience_with(connection):
             self._tell_of_outage(connection, connection.failure)
             return None
         return Fault(Reason.NODE_LOST, f"the node {connection.member.name} stopped answering: {connection.failure}")
+
+    def _patience_with(self, connection: MemberConnection) -> float:
+        if connection.node in self._threads.missed:
+            return _MISSED_BY_PEERS_SECONDS
+        # If no node answers, the runner's own network is the likelier fault.
+        others_answer = any(
+            time.monotonic() - each.last_heard < _OUTAGE_WORTH_TELLING_SECONDS for each in self._connections
+        )
+        return _AWAITED_BY_PEERS_SECONDS if others_answer and not self._threads.has_begun else _UNREACHABLE_SECONDS
 
     def _tell_of_outage(self, connection: MemberConnection, why: str) -> None:
         if why and time.monotonic() - connection.last_heard > _OUTAGE_WORTH_TELLING_SECONDS:

@@ -54,8 +54,8 @@ class Site(Pools, Protocol):
     def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
         """Returns a shell, and the script with which it runs this one for sh on the member."""
 
-    def loss(self, pool: str) -> Fault | None:
-        """Returns why the pool has ended, if the site knows that it has. Raises TryAgain while it cannot say."""
+    def loss(self, pool: str, member: Member) -> Fault | None:
+        """Returns why the pool has ended or lost this member, if the site knows. Raises TryAgain until it does."""
 
     def give_up_on(self, pool: str, member: Member) -> None:
         """Notes that a member is lost, so that no deletion waits for it."""

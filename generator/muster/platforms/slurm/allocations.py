@@ -133,7 +133,7 @@ class Allocations:
         manner = "--pty" if terminal and has_terminal() else "--unbuffered"
         return self._shell(), f"{PLAIN_COMMANDS}exec {_step(allocation, [member.name], script, manner)}"
 
-    def loss(self, pool: str) -> Fault | None:
+    def loss(self, pool: str, member: Member) -> Fault | None:
         allocation = self._queue.pool(pool, at_most_old=1)
         if allocation and allocation.state == "COMPLETING":
             if time.monotonic() - self._completing_since.setdefault(pool, time.monotonic()) < _SECONDS_TO_COMPLETE:
@@ -141,6 +141,9 @@ class Allocations:
             return Fault(Reason.EVICTED, f"Slurm ended job {allocation.id}, and has not said why")
         if allocation and allocation.state in ("SUSPENDED", "STOPPED", "PENDING"):
             return Fault(Reason.EVICTED, f"Slurm has taken the nodes from job {allocation.id} ({allocation.state})")
+        # A job whose launch fails is requeued in spite of --no-requeue, and an elastic one goes on without a node.
+        if allocation and allocation.state == "RUNNING" and member.name not in self._queue.node_names(allocation):
+            return Fault(Reason.NODE_LOST, f"Slurm has taken the node {member.name} from job {allocation.id}")
         return None if allocation and not allocation.has_ended else states.ending(allocation)
 
     def give_up_on(self, pool: str, member: Member) -> None:

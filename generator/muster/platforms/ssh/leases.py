@@ -159,7 +159,7 @@ class Leases:
     def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
         return self._login.shell(member.name), script
 
-    def loss(self, pool: str) -> Fault | None:
+    def loss(self, pool: str, member: Member) -> Fault | None:
         """Returns nothing, since only each host can tell."""
 
     def give_up_on(self, pool: str, member: Member) -> None:

@@ -1,6 +1,7 @@
 """One lane's pool, driven through the steps as `muster run` drives it."""
 
 import secrets
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -27,15 +28,18 @@ def tags(run="7", *, expires, repo=REPO, attempt="1", keep=0):
 
 
 class Lane:
-    """`config` has a cluster and a node type, both called `cloud`."""
+    """`config` has a cluster and a node type, both called `cloud`. It may name a `known_hosts` in `tmp_path`."""
 
     def __init__(self, config, tmp_path, *, nodes=2, run=None, attempt="1", lane="lane", keep=0):
         self.folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        for name in tmp_path.glob("known_hosts"):
+            shutil.copy(name, self.folder)
         (self.folder / "muster.yml").write_text(yaml.safe_dump(config | SUITES))
         loaded = load_config(self.folder)
         self.owner = Owner(REPO, run or f"r{secrets.token_hex(4)}", attempt, "s", lane, lifetime=3600, keep=keep)
         self.cluster = for_run(loaded.clusters["cloud"], RunContext(REPO, self.owner.run, attempt, ""), "s")
-        self.shape = Shape(loaded.node_types["cloud"], nodes if isinstance(nodes, Nodes) else Nodes(nodes, nodes))
+        nodes = nodes if isinstance(nodes, Nodes) else Nodes(nodes, nodes)
+        self.shape = Shape(loaded.node_types["cloud"], nodes, self.owner.lifetime)
         self.run_tags = ownership.repo_tags(REPO) | {ownership.RUN: self.owner.run}
         self.reopen()
 

@@ -1,4 +1,4 @@
-"""What every cloud's provider must do. It sees only the provider, so it can also be pointed at a real account:
+"""What every provider of pools must do. It sees only the provider, so it can also be pointed at a real account:
 
     MUSTER_TEST_REAL_ACCOUNT=muster.yml pytest tests/clouds/test_contract.py -m real_account
 
@@ -16,6 +16,7 @@ from muster.core.retry import until_done, with_retries
 from tests.clouds.conftest import enter
 from tests.clouds.lane import Lane
 from tests.clouds.standins import CLOUDS
+from tests.hosts.sites import PLATFORMS, Site
 from tests.support.waiting import wait_for
 
 SECONDS = 1800
@@ -23,13 +24,18 @@ SECONDS = 1800
 
 @pytest.fixture(
     params=[
-        *(pytest.param(name, marks=pytest.mark.cluster) for name in CLOUDS),
+        *(pytest.param(name, marks=pytest.mark.cluster) for name in [*CLOUDS, *PLATFORMS]),
         pytest.param("real", marks=[pytest.mark.real_account, pytest.mark.timeout(3 * 3600)]),
     ]
 )
 def config(request, tmp_path, monkeypatch):
     if request.param == "real":
         yield yaml.safe_load(Path(os.environ["MUSTER_TEST_REAL_ACCOUNT"]).read_text())
+        return
+    if request.param in PLATFORMS:
+        site = Site(request.param, request.getfixturevalue("hosts"), request.getfixturevalue("repo"))
+        yield site.as_cloud(tmp_path, monkeypatch)
+        wait_for(lambda: not site.leftovers_but_logins(), site.leftovers_but_logins)
         return
     request.getfixturevalue("lab")
     with CLOUDS[request.param](tmp_path, request.getfixturevalue("cluster")) as stand_in:

@@ -1,6 +1,10 @@
 """A project whose jobs run on the lab's SSH hosts or on its Slurm."""
 
+import re
+
 import pytest
+
+from tests.support.waiting import wait_for
 
 PLATFORMS = ["ssh", "slurm"]
 QUICK = {"launcher": "plain", "coverage": False, "nodes": 2, "infra-retries": 0}
@@ -40,12 +44,27 @@ class Site:
         job = QUICK | {name.replace("_", "-"): value for name, value in keys.items()}
         return self.repo.write({"muster.yml": self.config(defaults=job, **(suite or {}))})
 
+    def as_cloud(self, tmp_path, monkeypatch):
+        """Returns the config for a `Lane` of tests/clouds, which logs in from the test's own process."""
+        monkeypatch.setenv("LAB_KEY", self.hosts.key)
+        (tmp_path / "known_hosts").write_text(self.hosts.known_hosts)
+        return {"clusters": {"cloud": self.cluster}, "node-types": {"cloud": self.node_type | {"cluster": "cloud"}}}
+
+    def leftovers_but_logins(self):
+        """For a test whose own process is still logged in."""
+        return [each for each in self.hosts.leftovers() if not re.search(r"sshd|\bcat$", each)]
+
     def door_of(self, node):
         """The host through which the runner reaches this node."""
         return node if self.platform == "ssh" else "login"
 
     def open_gate(self, name="open"):
         (self.hosts.shared / name).touch()
+
+    def assert_nothing_left(self):
+        """Waits until the hosts have nothing of muster's, and the runner has no key."""
+        self.hosts.assert_nothing_left()
+        wait_for(lambda: not list(self.repo.temp.glob("muster-*/ssh-*")), "the connections' folders to go")
 
     def outcome(self):
         result = self.repo.result()

@@ -9,7 +9,7 @@ from typing import Any
 
 from muster.config import schema
 from muster.config.container_keys import engine_of
-from muster.config.kubernetes_keys import NVIDIA_GPU, PLACEMENT_OPTIONS, WHOLE_GPUS
+from muster.config.kubernetes_keys import NVIDIA_GPU, PLACEMENT_OPTIONS, PREPARE_KEYS, WHOLE_GPUS
 from muster.config.matrix import MatrixReader
 from muster.config.parsing import parse_yaml
 from muster.config.placeholders import has_placeholder, holds_placeholder
@@ -118,6 +118,10 @@ def read_cluster(
     `unfilled` says that its placeholders have not been replaced yet.
     """
     provider = provider_of(source)
+    if provider and (steps := source.keys() & PREPARE_KEYS.keys() - registry.known()[provider].cluster_keys.keys()):
+        message = "works only on Kubernetes; move its commands to the job's `setup`, or to the suite's `steps`"
+        problems += [Problem(message, locate(source, key)) for key in sorted(steps)]
+        source = Map(source.place, (entry for entry in source.items() if entry[0] not in steps))
     keys = conform(source, schema.cluster(provider), problems, unfilled=unfilled)
     if holds_placeholder(keys.get("provider")):
         problems.append(Problem("cannot be a placeholder; define a cluster for each", locate(source, "provider")))

@@ -12,6 +12,10 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
+from muster.core.errors import Cancelled
+
+# GitHub kills a step ten seconds after it has cancelled it, and the deletion needs some of them.
+_SECONDS_TO_FINISH = 3
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -38,6 +42,24 @@ def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> li
     futures = [in_background(work, item) for item in items]
     wait(futures)
     return [future.result() for future in futures]
+
+
+def creating(call: Callable[[], _Result]) -> _Result:
+    """Makes a create call. A cancel waits for its answer, or the cleanup could look before the thing is there."""
+    answered = threading.Event()
+
+    def ask() -> _Result:
+        try:
+            return call()
+        finally:
+            answered.set()
+
+    try:
+        return in_background(ask).result()
+    except (Cancelled, KeyboardInterrupt):
+        # Not the thread's Future, since the cancel can come before `in_background` has returned it.
+        answered.wait(_SECONDS_TO_FINISH)
+        raise
 
 
 class Stop(threading.Event):

@@ -89,7 +89,7 @@ class PoolFolder:
         return JobFolder(self.path / name)
 
     def jobs(self) -> list[JobFolder]:
-        return [JobFolder(path) for path in sorted(self.path.glob("muster-*"))]
+        return [JobFolder(path) for path in sorted(self.path.glob("muster-*")) if _is_own(path)]
 
     def remove(self) -> None:
         """Kills all that runs for the pool, and removes its files. What fails leaves it listed."""

@@ -9,10 +9,10 @@ from muster.clients.arm import reason_for
 from muster.core.errors import InfrastructureError, Throttled
 from muster.core.ownership import Tags, matches
 from muster.core.retry import SparingPace
+from muster.core.threads import creating
 from muster.model.config import NodeType
 from muster.model.provider import NoCapacity, Owned, Refused, Request, Shape
 from muster.platforms.aks.api import Aks, failure_text
-from muster.platforms.cloud.api import creating
 from muster.platforms.cloud.pools import (
     POOL,
     SYSTEM_POOL,

@@ -9,13 +9,14 @@ from fnmatch import fnmatchcase
 from muster.clients.arm import Json, reason_for
 from muster.core.ownership import Tags, matches
 from muster.core.retry import Pending, SparingPace
+from muster.core.threads import creating
 from muster.model.config import ClusterConfig, NodeType, is_per_run
 from muster.model.images import Registry, RegistryUse
 from muster.model.provider import Owned
 from muster.platforms.aks.api import Aks, NewCluster, failure_text, provisioning_state
 from muster.platforms.aks.pools import AksPools
 from muster.platforms.cloud import azure_guide
-from muster.platforms.cloud.api import ClusterMaker, creating, missing_rights
+from muster.platforms.cloud.api import ClusterMaker, missing_rights
 from muster.platforms.cloud.azure import AKS_TYPE
 from muster.platforms.cloud.pools import SYSTEM_POOL
 from muster.platforms.cloud.provider import CloudProvider

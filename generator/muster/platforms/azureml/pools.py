@@ -8,10 +8,10 @@ from muster.core import ownership
 from muster.core.errors import InfrastructureError, TryAgain
 from muster.core.ownership import Owner, Tags
 from muster.core.retry import Pending
+from muster.core.threads import creating
 from muster.model.config import NodeType
 from muster.model.provider import NoCapacity, Owned, PoolState, Ready, Refused, Request, Shape
 from muster.platforms.azureml.setup import ComputePlacement, Setup
-from muster.platforms.cloud.api import creating
 
 _PRIORITIES = {"never": ["Dedicated"], "prefer": ["LowPriority", "Dedicated"], "always": ["LowPriority"]}
 _SHORTAGES = ("OutOfCapacity", "InsufficientCapacity", "InvalidVmSize", "not supported in")

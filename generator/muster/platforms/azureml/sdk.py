@@ -19,7 +19,7 @@ import yaml
 
 from muster.agent.reasons import Reason
 from muster.core.errors import BadInput, InfrastructureError, Place, Problem
-from muster.platforms.cloud.api import creating
+from muster.core.threads import creating
 
 if TYPE_CHECKING:
     from muster.clients.arm import Arm

@@ -4,42 +4,19 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from muster.agent.reasons import Reason
 from muster.clients.kube.endpoint import Credentials, Source
-from muster.core.errors import Cancelled, InfrastructureError
+from muster.core.errors import InfrastructureError
 from muster.core.ownership import Tags
 from muster.core.retry import Pending
-from muster.core.threads import in_background
 from muster.model.config import ClusterConfig, is_per_run
 from muster.model.provider import ClusterGone, Owned
 
 SETUP_ADVICE = "`muster doctor --setup` prints the rights that are needed."
-# GitHub kills a step ten seconds after it has cancelled it, and the deletion needs some of them.
-_SECONDS_TO_FINISH = 3
-
-_Result = TypeVar("_Result")
-
-
-def creating(call: Callable[[], _Result]) -> _Result:
-    """Makes a create call. A cancel waits for its answer, or the cleanup could look before the thing is there."""
-    answered = threading.Event()
-
-    def ask() -> _Result:
-        try:
-            return call()
-        finally:
-            answered.set()
-
-    try:
-        return in_background(ask).result()
-    except (Cancelled, KeyboardInterrupt):
-        # Not the thread's Future, since the cancel can come before `in_background` has returned it.
-        answered.wait(_SECONDS_TO_FINISH)
-        raise
 
 
 def missing_rights(who: str, rights: list[str]) -> InfrastructureError:

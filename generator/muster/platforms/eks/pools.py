@@ -10,9 +10,9 @@ from muster.core import console, ownership
 from muster.core.errors import BadInput, InfrastructureError, Problem, TryAgain
 from muster.core.ownership import Tags, matches
 from muster.core.retry import Pending
+from muster.core.threads import creating
 from muster.model.config import NodeType
 from muster.model.provider import NoCapacity, Owned, Refused, Request, Shape
-from muster.platforms.cloud.api import creating
 from muster.platforms.cloud.pools import (
     NVIDIA,
     POOL,

@@ -17,10 +17,11 @@ from muster.clients.kube.resources import SERVICES
 from muster.core.errors import InfrastructureError, TryAgain
 from muster.core.ownership import Tags, matches
 from muster.core.retry import Pending
+from muster.core.threads import creating
 from muster.model.config import ClusterConfig, NodeType, is_per_run
 from muster.model.images import Build, Registry, RegistryUse
 from muster.model.provider import ClusterGone, Owned
-from muster.platforms.cloud.api import ClusterMaker, creating, missing_rights
+from muster.platforms.cloud.api import ClusterMaker, missing_rights
 from muster.platforms.cloud.pools import SYSTEM_POOL, merge_patch
 from muster.platforms.cloud.provider import CloudProvider
 from muster.platforms.eks import policy

@@ -9,10 +9,11 @@ from muster.agent.reasons import Reason
 from muster.core.errors import InfrastructureError
 from muster.core.ownership import Tags, matches
 from muster.core.retry import Pending
+from muster.core.threads import creating
 from muster.model.config import ClusterConfig, NodeType
 from muster.model.images import Registry, RegistryUse
 from muster.model.provider import Owned
-from muster.platforms.cloud.api import ClusterMaker, creating, missing_rights
+from muster.platforms.cloud.api import ClusterMaker, missing_rights
 from muster.platforms.cloud.pools import SYSTEM_POOL, merge_patch
 from muster.platforms.cloud.provider import CloudProvider
 from muster.platforms.gke import iam

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from muster.agent.events import Notice
 from muster.core.errors import BadInput, InfrastructureError
 from muster.core.ownership import JOB
 from muster.model.backend import Launch, Payload, Sink
@@ -29,6 +30,8 @@ class RemoteBackend:
 
     @contextmanager
     def observe(self, launch: Launch, payload: Payload, sink: Sink) -> Iterator[None]:
+        if unused := [f"`{key}`" for key in launch.cell.job.settings.options if key != "mounts"]:
+            sink.emit(Notice(f"the job runs without its {', '.join(unused)}, which only Kubernetes reads"))
         with ObserverThreads(sink) as threads:
             threads.spawn(PoolObserver(threads, self._site, launch, payload).run)
             yield

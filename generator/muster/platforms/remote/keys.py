@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from muster.config.keys import VARIABLE, Schema, integer, text
+from muster.config.kubernetes_keys import PLACEMENT_OPTIONS
 from muster.core.context import on_github
 from muster.core.errors import BadInput, Place, Problem
 from muster.core.files import read_text
@@ -14,13 +15,13 @@ from muster.core.secrets import require_secrets
 from muster.model.registry import Login
 
 if TYPE_CHECKING:
-    from muster.model.config import ClusterConfig
+    from muster.model.config import ClusterConfig, NodeType
     from muster.model.plan import Cell
 
 
 def matching(pattern: str, advice: str) -> dict[str, Any]:
-    """Returns the part of a schema that admits only this pattern, and not even a line break after it."""
-    return {"pattern": rf"^({pattern})$(?!\n)", "patternErrorMessage": advice}
+    """Returns the part of a schema that admits only this pattern."""
+    return {"pattern": f"^({pattern})$", "patternErrorMessage": advice}
 
 
 # None begins with a hyphen or holds white space, so none can become an option or a line of ssh's configuration.
@@ -75,6 +76,13 @@ def known_hosts(cluster: ClusterConfig) -> str | None:
     except BadInput as error:
         message = f"`known-hosts`: {error}. Write it with `ssh-keyscan HOST > {file}`, check the keys, and commit it"
         raise BadInput(Problem(message, cluster.place)) from error
+
+
+def validate(cluster: ClusterConfig, node_type: NodeType) -> None:
+    """Raises BadInput for a `known-hosts` that cannot be read, and for keys that would choose nodes on Kubernetes."""
+    known_hosts(cluster)
+    for key in (key for key in PLACEMENT_OPTIONS if key in node_type.options):
+        raise BadInput(Problem(f"`{key}` chooses nodes only on Kubernetes; remove it", node_type.place))
 
 
 def check_cell(cell: Cell) -> None:

@@ -34,7 +34,7 @@ def _validate(cluster: ClusterConfig, node_type: NodeType) -> None:
         for key in cluster.options.keys() & {"user", "port", "jump", "key-secret", "known-hosts"}:
             message = f"`{key}` is for a login over SSH; add the login node as `host`, or remove it"
             raise BadInput(Problem(message, cluster.place))
-    keys.known_hosts(cluster)
+    keys.validate(cluster, node_type)
     check_node_type(node_type)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import shlex
 import time
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,10 @@ from muster.agent.events import Fault
 from muster.agent.reasons import Reason
 from muster.clients.ssh.config import write_config
 from muster.clients.ssh.shell import Shell, has_terminal
-from muster.core import ownership
+from muster.core import console, ownership
 from muster.core.errors import BadInput, InfrastructureError, TryAgain
 from muster.core.ownership import Owner, Tags
+from muster.core.threads import creating
 from muster.model.backend import Launch
 from muster.model.config import ClusterConfig, NodeType
 from muster.model.job import Nodes
@@ -66,10 +68,11 @@ class Allocations:
         look = f"squeue --me --all --noheader --states=PD,CF,R,S --name={request.name} --format=%i"
         script = f'live=$({look}) || exit\n[ -n "$live" ] || sbatch {shlex.join(request.body["sbatch"])}'
         self._waiting_since.pop(request.name, None)
+        batch_script = submission.batch_script(request.name, request.tags, self.workdir).encode()
         try:
-            self._queue.change(script, submission.batch_script(request.name, request.tags, self.workdir).encode())
+            creating(lambda: self._queue.change(script, batch_script))
         except Rejected as error:
-            raise _refusal(error, request.shape.node_type) from error
+            raise _refusal(error, request.shape) from error
 
     def poll(self, request: Request) -> PoolState:
         allocation, least = self._awaited(request.name), self._sizes.get(request.name, request.shape.nodes.min)
@@ -115,7 +118,11 @@ class Allocations:
 
     def _cancel(self, job_id: str) -> None:
         # Without the filter, an operator's account could cancel another user's job that has got the id since.
-        self._queue.change(f'scancel --user="$(id -un)" {job_id}')
+        try:
+            self._queue.change(f'scancel --user="$(id -un)" {job_id}')
+        except Rejected as error:
+            if not re.search("Invalid job id|already complet", str(error)):
+                raise
 
     # The nodes and jobs of a pool.
 
@@ -161,7 +168,7 @@ class Allocations:
         try:
             self._queue.run(f"sbatch --test-only {shlex.join(timeless)} --wrap=true")
         except Rejected as error:
-            raise _refusal(error, shape.node_type) from error
+            raise _refusal(error, shape) from error
 
     def jobs(self, tags: Tags) -> list[ListedJob]:
         live = (
@@ -179,10 +186,15 @@ class Allocations:
         if not (allocation := self._queue.pool(pool, at_most_old=0)) or allocation.state != "RUNNING":
             raise InfrastructureError(Reason.NODE_LOST, "Slurm has ended the allocation")
         self._queue.set_job(pool, launch.name, {**launch.tags, ownership.KEPT_UNTIL: str(until)})
-        # Slurm refuses this if the allocation ends sooner anyway.
-        with contextlib.suppress(Rejected):
-            minutes = math.ceil((until - time.time()) / 60) + 1
-            self._queue.change(f"scontrol update JobId={allocation.id} EndTime=now+{minutes}minutes")
+        # Only an operator may set a job's end, but its owner may lower its limit.
+        left = self._queue.run(f"squeue --noheader --jobs={allocation.id} --format=%L").partition("\n")[0]
+        spare = _seconds(left) - (until - time.time())
+        if spare < 0:
+            console.warning(f"Slurm's time limit ends job {allocation.id} in {left}, before its `keep` is over")
+        elif spare >= 60:
+            # Where a site forbids this, the keepers end the pool some minutes later.
+            with contextlib.suppress(Rejected):
+                self._queue.change(f"scontrol update JobId={allocation.id} TimeMin=1 TimeLimit-={int(spare // 60)}")
 
     def remove(self, job: ListedJob) -> None:
         allocation = self._queue.pool(job.pool, at_most_old=_FRESH)
@@ -230,6 +242,13 @@ def _step(allocation: Allocation, nodes: Sequence[str], script: str, *options: s
     return shlex.join(["srun", *where, "--ntasks-per-node=1", *how, *options, "sh", "-c", script])
 
 
-def _refusal(error: Rejected, node_type: NodeType) -> InfrastructureError:
+def _seconds(duration: str) -> int:
+    """Reads a time as squeue prints it: [[days-]hours:]minutes:seconds."""
+    parts = reversed(re.findall(r"\d+", duration))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
+def _refusal(error: Rejected, shape: Shape) -> InfrastructureError:
     said = str(error).replace("sbatch: error: ", "")
-    return InfrastructureError(Reason.UNSCHEDULABLE, f"Slurm refuses node type {node_type.name}: {said}")
+    said += f". {states.advice_on_time(shape)}" if re.search("time-min|time limit|WallDuration", said) else ""
+    return InfrastructureError(Reason.UNSCHEDULABLE, f"Slurm refuses node type {shape.node_type.name}: {said}")

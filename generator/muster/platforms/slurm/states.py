@@ -44,6 +44,12 @@ def ending(allocation: Allocation | None) -> Fault:
     return Fault(Reason.NODE_LOST, f"Slurm's job {allocation.id} ended as {state}{f': {why}' if why else ''}")
 
 
+def advice_on_time(shape: Shape) -> str:
+    """Returns what to do about a time limit that is too short for the lane."""
+    needed = f"The lane needs {math.ceil(shape.seconds / 60)} minutes"
+    return f"{needed}; lower `timeout`, `test-retries` or `keep`, or choose another `partition`"
+
+
 def before_any_job(allocation: Allocation | None, shape: Shape) -> Pending | Refused | Revoked:
     """Returns the state of a pool that is not running."""
     if allocation is None or allocation.has_ended:
@@ -57,7 +63,6 @@ def before_any_job(allocation: Allocation | None, shape: Shape) -> Pending | Ref
     if _NEVER_STARTS.fullmatch(allocation.reason) and "," not in shape.node_type.options.get("partition", ""):
         fix = f"Change node type {shape.node_type.name}, or the job's `nodes`"
         if _TOO_LONG.search(allocation.reason):
-            needed = f"The lane needs {math.ceil(shape.seconds / 60)} minutes"
-            fix = f"{needed}; lower `timeout`, `test-retries` or `keep`, or choose another `partition`"
+            fix = advice_on_time(shape)
         return Refused(Reason.UNSCHEDULABLE, f"Slurm would never start job {allocation.id}{reason}. {fix}")
     return Pending(f"job {allocation.id} is {allocation.state.lower()}{reason}")

@@ -42,7 +42,7 @@ def _validate(cluster: ClusterConfig, node_type: NodeType) -> None:
                 "`hosts` cannot hold a placeholder, since `muster sweep` has to know them all; write a node type each"
             )
             raise BadInput(Problem(message, node_type.place))
-    keys.known_hosts(cluster)
+    keys.validate(cluster, node_type)
 
 
 def _check_cell(cell: Cell) -> None:

@@ -61,7 +61,8 @@ class Leases:
         return [Request(name, description, shape, InPool(name), owner.tags(now), body)]
 
     def begin(self, request: Request) -> None:
-        """Does nothing, since no server could queue the request: each `poll` tries to take the lease."""
+        """Tries to take the lease. There is no server to queue the request, so each `poll` tries again."""
+        self.poll(request)
 
     def poll(self, request: Request) -> PoolState:
         size, nodes = self._sizes.get(request.name), request.shape.nodes

@@ -1,0 +1,78 @@
+"""Who gets which SSH hosts."""
+
+from dataclasses import replace
+
+from tests.clouds.lane import Lane
+from tests.hosts.sites import GATED, host_of, only
+from tests.support.waiting import wait_for
+
+pytestmark = only("ssh")
+
+
+def start(site, name, **keys):
+    env = {"MUSTER_RUN": name, "MUSTER_STATE": site.repo.temp / name}
+    return site.write_job(**keys).start("run", "--out", f"muster-results-{name}", env=env)
+
+
+def test_a_run_waits_without_holding_a_host_while_another_user_has_some(site):
+    first = start(site, "first", run=GATED)
+    host_of(first, 1)
+    site.cluster["user"] = "other"
+    second = start(site, "second", run="hostname")
+    second.wait_for_line(f"other runs have {site.hosts.address('n0')}, {site.hosts.address('n1')}$")
+
+    site.cluster["user"] = "tester"
+    assert "] n2" in start(site, "third", run="hostname", nodes=1).wait().stdout
+    site.open_gate()
+
+    first.wait(), second.wait()
+    site.assert_nothing_left()
+
+
+def test_a_host_that_is_down_is_passed_over_and_named(site):
+    site.hosts.reboot("n0", sshd=False)
+
+    done = site.write_job(run="hostname").muster("run")
+
+    assert [site.log(0), site.log(1)] == ["n1\n", "n2\n"]
+    assert done.stderr.count(f"cannot log in to {site.hosts.address('n0')}") == 1
+
+
+def test_too_few_hosts_end_at_the_start_timeout_with_the_reason(site):
+    site.hosts.reboot("n0", sshd=False)
+
+    site.write_job(run="true", nodes=3, start_timeout="1s").muster("run", code=3)
+
+    assert site.outcome() == ("infrastructure", "start-timeout")
+    assert "Connection refused" in site.repo.result()["message"]
+    site.assert_nothing_left()
+
+
+def test_a_sweep_follows_no_link_and_kills_nothing_that_a_lease_names(site):
+    """The lease is as its keeper's death would leave it, but for what a job has done to its folder."""
+    site.repo.env["GITHUB_REPOSITORY_ID"] = "1"
+    record = '{"tags": {"muster-v": "1", "muster-repo": "1", "muster-expires": "1"}, "members": ["elsewhere.test"]}'
+    site.hosts.run(
+        "n0",
+        f"""mkdir -p precious/muster-job /tmp/muster-old.n0
+        echo '{record}' | tee precious/pool.json > /tmp/muster-old.n0/pool.json
+        ln -s ~/precious /tmp/muster-link.n0; ln -s ~/precious /tmp/muster-old.n0/muster-job
+        setsid sleep 600 >/dev/null 2>&1 &""",
+    )
+
+    swept = site.write_job(run="true").muster("sweep")
+
+    assert swept.stdout.count("pool") == 1 and "elsewhere" not in swept.output
+    left = site.hosts.run("n0", "echo /tmp/muster-* precious/*; pgrep -c sleep -u tester")
+    assert left == "/tmp/muster-link.n0 precious/muster-job precious/pool.json\n1\n"
+
+
+def test_a_lease_ends_by_itself_at_its_expiry(site, tmp_path, monkeypatch):
+    lane = Lane(site.as_cloud(tmp_path, monkeypatch), tmp_path)
+    lane.owner = replace(lane.owner, lifetime=6)
+    lane.reopen().wait()
+    assert len(lane.nodes()) == 2
+
+    wait_for(lambda: not lane.pools.find(lane.run_tags), "the lease to end")
+
+    assert site.leftovers_but_logins() == []

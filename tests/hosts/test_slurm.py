@@ -1,0 +1,137 @@
+"""What is particular to Slurm: the request, the queue, preemption, and a runner on the login node."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests.hosts.sites import GATED, host_of, only
+from tests.support.waiting import wait_for
+
+pytestmark = only("slurm")
+
+
+def shown(site):
+    """What Slurm says of muster's job."""
+    (job,) = (each for each in site.hosts.slurm_jobs() if each["name"].startswith("muster-"))
+    return site.hosts.run("login", f"scontrol show job {job['id']}")
+
+
+def test_the_node_type_shapes_the_allocation_whose_limit_the_partition_may_shorten(site):
+    site.node_type |= {"partition": "short", "constraint": "lab", "gpus": 1, "cpu": 3, "memory": "1Gi"}
+    site.node_type["sbatch-args"] = ["--nodelist=n1,n2", "--mail-user=a b --requeue"]
+    keys = {"timeout": "1m", "checks": {"devices": "off"}}
+    run = site.write_job(run=f"echo gpus $CUDA_VISIBLE_DEVICES; {GATED}", **keys).start("run")
+    assert (host_of(run, 0), host_of(run, 1)) == ("n1", "n2")
+    job, requests = shown(site), site.hosts.slurm_requests()
+    site.repo.muster("plan")  # which only lets time pass
+    assert site.hosts.slurm_requests() == requests, "a running job is not polled"
+    site.open_gate()
+    run.wait()
+
+    for part in (
+        "Requeue=0",
+        "TimeLimit=00:05:00",
+        "Features=lab",
+        "cpu=6,mem=2G",
+        "gres:gpu:1",
+        "muster-lane=s-nodes",
+    ):
+        assert part in job
+    assert site.log(0).startswith("gpus 0\n")
+
+
+def test_the_queues_reason_is_shown_and_the_users_other_job_is_left_alone(site):
+    site.hosts.run("login", "sbatch --nodes=2 --exclusive -o /dev/null --comment='muster-v=1' --wrap 'sleep 600'")
+    wait_for(lambda: site.hosts.slurm_jobs()[0]["state"] == "RUNNING", "the other job to run")
+
+    done = site.write_job(run="true", start_timeout="4s").muster("run", code=3)
+
+    assert site.outcome() == ("infrastructure", "start-timeout")
+    assert "is pending (Resources)" in done.output
+    assert [job["name"] for job in site.hosts.slurm_jobs()] == ["wrap"]
+
+
+REFUSALS = {
+    "partition": ({"partition": "nowhere"}, {}, "Invalid partition name"),
+    "gpus": ({"gpus": 3}, {}, "Requested node configuration is not available"),
+    "nodes": ({}, {"nodes": 4}, "Slurm"),
+    "time": ({"partition": "short"}, {"timeout": "10m"}, "The lane needs 12 minutes"),
+}
+
+
+@pytest.mark.parametrize("mistake", REFUSALS)
+def test_a_request_that_could_never_run_fails_at_once(site, mistake):
+    node_type, keys, words = REFUSALS[mistake]
+    site.node_type |= node_type
+
+    site.write_job(run="true", **keys).muster("run", code=3)
+
+    assert site.outcome() == ("infrastructure", "unschedulable")
+    assert words in site.repo.result()["message"]
+    site.assert_nothing_left()
+
+
+def test_nodes_that_cannot_keep_a_pool_say_why(site):
+    site.cluster["workdir"] = "/usr/ci"
+
+    site.write_job(run="true", infra_retries=1).muster("run", code=3)
+
+    assert "/usr/ci cannot be made" in site.repo.result()["message"]
+    site.assert_nothing_left()
+
+
+def test_a_preempted_job_is_tried_again_in_a_new_allocation_and_never_requeued(site):
+    run = site.write_job(run=GATED, infra_retries=1).start("run")
+    host_of(run, 0), host_of(run, 1)
+
+    site.hosts.preempt()
+    host_of(run, 0, time=2), host_of(run, 1, time=2)
+    site.open_gate()
+    run.wait()
+
+    assert site.repo.result()["earlier_tries"] == ["evicted"]
+    states = site.hosts.run("login", "squeue --me -h -t all -S i -o %T")
+    assert states.split() == ["PREEMPTED", "CANCELLED"]
+    site.assert_nothing_left()
+
+
+def test_keep_shortens_the_allocation(site):
+    site.write_job(run="exit 1", keep="2m").muster("run", code=1)
+
+    assert re.search(r"TimeLimit=(\S+)", shown(site))[1] in ("00:03:00", "00:04:00")
+
+
+def test_on_the_login_node_none_of_the_runners_variables_reach_slurm(site):
+    site.cluster = {"provider": "slurm"}
+    site.write_job(run='echo "$(hostname) $TOKEN ${OF_THE_RUNNER:-clean}"', secrets=["TOKEN"])
+    shutil.copytree(site.repo.root, site.hosts.shared / "repo")
+    muster = shlex.join([sys.executable, "-m", "muster", "run"])
+
+    result = site.hosts.run(
+        "login",
+        f"""cp -r /shared/repo . && cd repo && TOKEN=hunter2-hunter2 OF_THE_RUNNER=1 {muster} >&2
+        cat muster-results/*/logs/rank-1.log muster-results/*/result.json""",
+    )
+
+    log, _, stored = result.partition("\n")
+    assert (log, json.loads(stored)["verdict"]) == ("n1 *** clean", "passed")
+    assert site.hosts.slurm_jobs() == []
+
+
+LIGHTNING_AND_JAX = """
+    import os
+    from jax._src.clusters import SlurmCluster
+    from lightning.fabric.plugins.environments import SLURMEnvironment
+
+    assert not SLURMEnvironment.detect() and not SlurmCluster.is_env_present()
+"""
+
+
+def test_lightning_and_jax_do_not_take_slurms_tasks_for_the_ranks(site):
+    site.repo.write({"look.py": LIGHTNING_AND_JAX})
+
+    site.with_python().write_job(run="python look.py", nodes=1).muster("run")

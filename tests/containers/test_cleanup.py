@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 
 from muster.agent.process import kill_marked, marked
 from muster.agent.spec import NODE_MARK
@@ -70,6 +71,23 @@ def test_ctrl_c_leaves_nothing(box):
     run = write_config(box.repo, BLOCKS).start("run")
     box.await_ranks()
     run.signal().wait(130)
+    box.assert_nothing_left()
+
+
+@on_podman
+def test_a_pull_that_hangs_ends_at_start_timeout(box):
+    silent = "import socket; server = socket.create_server(('127.0.0.1', 0)); print(server.getsockname(), flush=True)"
+    registry = box.repo.spawn(
+        box.engines.folder / "enter",
+        sys.executable,
+        "-c",
+        f"{silent}; server.accept()[0].recv(1 << 20, socket.MSG_WAITALL)",
+    )
+    image = f"127.0.0.1:{registry.wait_for_line(r', ([0-9]+)')[1]}/slow:1"
+    run = write_config(box.repo, {"image": image, "run": "true", "start-timeout": "2s"}).muster("run", code=3)
+    assert f"did not start within `start-timeout` (2s): pulling {image}" in run.output
+    assert box.repo.result()["reason"] == "image-pull"
+    registry.wait()  # which it does once the pull has hung up
     box.assert_nothing_left()
 
 

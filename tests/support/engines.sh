@@ -12,7 +12,7 @@ mount --rbind /sys/fs/cgroup sys/fs/cgroup
 mount --rbind sys /sys
 findmnt -Rrno TARGET /sys/fs/cgroup | sort -u | xargs -n1 mount -o remount,bind,ro
 if mountpoint -q /sys/fs/cgroup/unified; then umount /sys/fs/cgroup/unified; fi # crun refuses hybrid mode
-for path in /run /var/lib /var/cache /var/tmp /opt/containerd /dev/shm /dev/net; do
+for path in /run /var/lib /var/cache /var/tmp /dev/shm /dev/net; do
   if [[ -d $path ]]; then mount -t tmpfs tmpfs $path; fi
 done
 mknod -m 666 /dev/net/tun c 10 200 # as udev makes it, for rootless podman's network
@@ -76,9 +76,13 @@ runtime = "crun"
 runtimes = {crun = ["/var/lib/bin/runc"]}
 TOML
 
+# The containerd that dockerd would start makes a folder under /opt.
+echo 'disabled_plugins = ["opt", "cri", "cgroups"]' >containerd.toml
+containerd --config containerd.toml >containerd.log 2>&1 &
+until [[ -S /run/containerd/containerd.sock ]]; do sleep 0.05; done
 while :; do # as a service manager would
   dockerd --host "unix://$PWD/docker.sock" --host unix:///run/docker.sock --group runner \
-    --default-ulimit nofile=1024:1024 >>dockerd.log 2>&1 || true
+    --containerd /run/containerd/containerd.sock --default-ulimit nofile=1024:1024 >>dockerd.log 2>&1 || true
   sleep 2
 done &
 touch booted

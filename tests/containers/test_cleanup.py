@@ -8,6 +8,7 @@ import sys
 from muster.agent.process import kill_marked, marked
 from muster.agent.spec import NODE_MARK
 from tests.containers.conftest import Box, on_docker, on_podman, write_config
+from tests.support.engines import Engines
 from tests.support.repo import Repo
 from tests.support.waiting import wait_for
 
@@ -55,6 +56,16 @@ def test_a_killed_container_is_a_lost_node(box):
     box.call("kill", box.things()[1])
     assert "the container of node 1 was killed by SIGKILL" in run.wait(3).output
     assert box.repo.result()["reason"] == "node-lost"
+    box.assert_nothing_left()
+
+
+def test_a_crash_of_dockerd_is_a_lost_node_and_deletion_waits_for_it(repo, engines, tmp_path_factory):
+    box = Box(repo, Engines(tmp_path_factory.mktemp("own")).start(), "docker")
+    run = write_config(repo, BLOCKS | {"nodes": 1}).start("run")
+    box.await_ranks(1)
+    box.engines.restart_docker(signal.SIGKILL.value)
+    assert "could not delete" not in run.wait(3).output
+    assert repo.result()["reason"] == "node-lost"
     box.assert_nothing_left()
 
 

@@ -26,6 +26,9 @@ from .logins import Auths, store_for_docker, store_for_podman
 NAMES = ("docker", "podman")
 _SECONDS_TO_ANSWER = 120
 _NETWORK_TRIES = 10
+_DAEMON_IS_AWAY = re.compile(
+    r"(cannot|failed to) connect to|error during connect|connection reset|\bEOF\b", re.IGNORECASE
+)
 
 
 class Docker:
@@ -180,7 +183,8 @@ class Docker:
 
     def _refusal(self, done: subprocess.CompletedProcess[str]) -> EngineError:
         words = " ".join(word for word in done.args[:3] if not word.startswith("-"))
-        return EngineError(f"`{words}` failed: {_complaint(done)}")
+        reason = Reason.UNREACHABLE if _DAEMON_IS_AWAY.search(done.stderr) else Reason.PROVIDER
+        return EngineError(f"`{words}` failed: {_complaint(done)}", reason)
 
 
 class Podman(Docker):

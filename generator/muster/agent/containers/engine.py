@@ -104,19 +104,24 @@ class Engine(Protocol):
         """Deletes what is in a folder as the container's root, for files that another user in a container made."""
 
 
-def fault_of_early_end(node: int, image: str, exit_code: int, output: str) -> Fault:
-    """Explains why a `run_command` ended with this code and output, before its agent had sealed the node's folder."""
+def fault_of_early_end(node: int, image: str, exit_code: int, output: str, *, began: bool = False) -> Fault:
+    """Explains why a `run_command` ended with this code and output, before its agent had sealed the node's folder.
+
+    `began` says that the agent had started, which `Layout.began` shows.
+    """
     said = output.lower()
     last_line = "".join([line for line in output.splitlines() if line.strip() and "--help" not in line][-1:]).rstrip(
         "."
     )
-    if NO_PYTHON in output:
+    if began and exit_code == 125:
+        reason, message = Reason.NODE_LOST, f"the engine lost the container of node {node}: {last_line}"
+    elif NO_PYTHON in output:
         reason, message = Reason.IMAGE_UNFIT, f"image {image} has no Python 3.9 or later on its PATH, for this user"
     elif any(each in output for each in _NO_SHELL):
         reason, message = Reason.IMAGE_UNFIT, f"image {image} has no `sh` on its PATH"
     elif _OTHER_PROCESSOR in said:
         reason, message = Reason.IMAGE_UNFIT, f"image {image} is for another kind of processor than this machine's"
-    elif exit_code in (125, 126, 127):
+    elif exit_code in (125, 126, 127) and not began:
         advice = next((f". {fix}" for words, fix in _ADVICE.items() if words in said), "")
         reason, message = Reason.PROVIDER, f"the container of node {node} did not start: {last_line}{advice}"
     else:

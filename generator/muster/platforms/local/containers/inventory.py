@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from muster.agent.containers.docker import NAMES, Docker, open_engine
 from muster.agent.containers.engine import EngineError
 from muster.agent.process import kill_marked
+from muster.agent.reasons import Reason
 from muster.agent.spec import NODE_MARK
 from muster.core import ownership
-from muster.core.errors import InfrastructureError
+from muster.core.errors import InfrastructureError, TryAgain
 from muster.core.files import remove_tree
 from muster.core.ownership import Tags
 from muster.core.threads import side_by_side
@@ -30,6 +31,8 @@ def as_infrastructure_error() -> Iterator[None]:
     try:
         yield
     except EngineError as error:
+        if error.reason is Reason.UNREACHABLE:  # it has answered before, so it may be restarting
+            raise TryAgain(str(error)) from error
         raise InfrastructureError(error.reason, str(error)) from error
 
 

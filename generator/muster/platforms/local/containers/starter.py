@@ -71,7 +71,8 @@ class Starter:
             # A container outlives a client that was killed.
             while code and engine.is_running(container.name):
                 time.sleep(1)
-        self._end(fault_of_early_end(node, container.image, code, log.read_text(errors="replace")))
+        said, began = log.read_text(errors="replace"), self._job.node(node).began.exists()
+        self._end(fault_of_early_end(node, container.image, code, said, began=began))
 
     def _tell(self, event: Event) -> None:
         with news_of(self._job).open("ab") as news:

@@ -3,6 +3,6 @@
 import subprocess
 import sys
 
-NAMES = ("startup", "action_install", "local", "cluster", "node_time")
+NAMES = ("startup", "action_install", "local", "cluster", "hosts", "node_time")
 
 sys.exit(max(subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode for name in NAMES))

@@ -102,7 +102,6 @@ REFUSED = [
     ("#SBATCH --gres=gpu:2\xa0 # text", "no-break space"),
     ("#SBATCH -N1\n#SBATCH settings end here", "`settings`, which is no option"),
     ("#SBATCH -N1\n#BSUB -R span", "--ignore-pbs"),
-    ("#SBATCH -N1\r", "Windows line ends"),
 ]
 
 

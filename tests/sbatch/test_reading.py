@@ -5,7 +5,6 @@ import pytest
 from muster.core.errors import BadInput
 from muster.jobfiles.sbatch.options import Option
 from muster.jobfiles.sbatch.script import is_batch_script, read_batch_script
-from muster.model.job import Nodes
 from tests.sbatch.lines import ACCEPTED, DEFAULTS, REFUSED, script
 
 # The lab's Slurm cannot judge these: they need a later release, or a cluster with other resources.
@@ -24,6 +23,9 @@ ELSEWHERE = [
     ("#SBATCH --gpus-per-socket=2 --sockets-per-node=2", {"gpus": 4}),
     ("#SBATCH --res=course", {"reservation": "course"}),
     ("#SBATCH -N1-3 --gpus=2", {"nodes": (1, 2)}),
+    # It depends on how large the nodes are.
+    ("#SBATCH --ntasks=128", {"nodes": (1, 128)}),
+    ("#SBATCH --gpus=8", {"nodes": (1, 8)}),
     # Slurm may give these nodes 3 GPUs and 1.
     ("#SBATCH -N2 --gpus=4", {"nodes": (2, 2)}),
     ("#SBATCH -N2 -n4 --gpus-per-task=1", {"nodes": (2, 2)}),
@@ -42,8 +44,6 @@ UNUSABLE = [
     ("#SBATCH --cluster=other", "only on the cluster that it logs in to"),
     ("#SBATCH --wrap hostname", "put the command into the script"),
     ("#SBATCH --test-only", "would not run the script"),
-    ("#SBATCH -t 5\n#SBATCH --ntasks=128", "Add `#SBATCH --nodes=N`"),
-    ("#SBATCH --gpus=8", "Add `#SBATCH --nodes=N`"),
     ("set -e\n#SBATCH -N2", "Move it above line 2"),
     ("  #SBATCH -N2", "Remove the indentation"),
 ]
@@ -80,7 +80,7 @@ def test_a_refusal_names_the_line_and_the_fix(lines, message):
     [
         ("#SBATCH -N2\ntrue\n", "#!/bin/bash"),
         ("\n#!/bin/sh\n#SBATCH -N2\n", "first line"),
-        ("\ufeff" + script("#SBATCH -N2"), "byte-order"),
+        ("#!\n#SBATCH -N2\n", "first line"),
     ],
 )
 def test_the_first_line_has_to_name_an_interpreter(text, message):
@@ -119,12 +119,6 @@ def test_options_are_passed_on_or_left_out_with_a_note():
     assert "ci/job:4: `--container-image` is passed on, and needs a plugin on the cluster that knows it.\n" in notes
     assert "Did you mean `--ntasks-per-node`?" in notes
     assert "ci/job:5: sbatch reads no #SBATCH line that is indented" in notes
-
-
-def test_the_caller_fills_in_what_the_script_leaves_open():
-    found = read("#SBATCH -n 128 -p <partition>", default_nodes=Nodes(4, 4), overridden={"partition"})
-    assert (found.nodes, found.passed_on) == (Nodes(4, 4), (Option("ntasks", "128", 2),))
-    assert read("#SBATCH -N2", default_nodes=Nodes(4, 4)).nodes == Nodes(2, 2)
 
 
 def test_all_bad_values_are_named_at_once():

@@ -139,6 +139,13 @@ class Waiting(Event):
 
 
 @dataclass(frozen=True)
+class NodesGranted(Event):
+    """The job left the number of its nodes to the platform, which has chosen this."""
+
+    nodes: int
+
+
+@dataclass(frozen=True)
 class LogCut(Event):
     """Lines are missing from this file of the node's folder."""
 

@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from .batch.launcher import BatchLauncher
 from .conductor import Conductor
 from .events import Fault, NodeEnded, NodeStarted, NodeStopped, PeerLost
 from .harvest import FileGatherer, record_gpus
@@ -27,7 +28,7 @@ from .service import Service
 from .spec import NODE_MARK, Layout, Spec
 from .threads import background, wait_until
 
-_LAUNCHERS = {"none": Launcher, "plain": Launcher, "torchrun": Torchrun, "mpi": Mpi}
+_LAUNCHERS = {"none": Launcher, "plain": Launcher, "torchrun": Torchrun, "mpi": Mpi, "batch": BatchLauncher}
 
 
 class NodeAgent:

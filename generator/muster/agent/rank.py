@@ -58,12 +58,13 @@ class Wiring:
     """What a launcher attaches to a rank.
 
     The rank inherits `descriptors`, and may write to a `terminal`. `on_exit` hears first of all whether it has passed,
-    and its last lines.
+    and its last lines. `on_return` gets its exit code before what it has left running is stopped.
     """
 
     descriptors: Sequence[int] = ()
     terminal: bool = False
     on_exit: Callable[[bool, str], None] = lambda passed, tail: None
+    on_return: Callable[[int], None] = lambda exit_code: None
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Assignment:
     """Which rank to start, and with what.
 
     `serial` is unique on the node. `session` says which argument list pytest runs, and `done` which tests it leaves
-    out.
+    out. `name` is that of its folders, in place of one made from its number.
     """
 
     rank: int
@@ -82,6 +83,7 @@ class Assignment:
     session: int
     done: list[str]
     wiring: Wiring
+    name: str = ""
 
 
 class Rank:
@@ -97,12 +99,12 @@ class Rank:
         self.ended = threading.Event()
         self.stopped = False
         self.channel: Link | None = None
-        self._on_exit = assignment.wiring.on_exit
+        self._on_exit, self._on_return = assignment.wiring.on_exit, assignment.wiring.on_return
         self._stack = ""
         self._finalizing = False
         self._inspecting = threading.Lock()
         self._oom_kills = _oom_kills()
-        name = f"rank-{self.number}.{assignment.serial}"
+        name = assignment.name or f"rank-{self.number}.{assignment.serial}"
         self._inspector = Inspector(context.layout, context.spec, name)
         self._witness = Witness(context.layout, context.spec, context.sources, name, context.driver_cuda)
         # In an elastic job a rank's number moves between nodes, so the runner joins its parts in order of time.
@@ -179,6 +181,7 @@ class Rank:
     def _await_end(self) -> None:
         """Waits for the process, stops whatever it left running, and records how it ended."""
         code = self._process.wait()
+        self._on_return(code)
         with self._inspecting:
             self.exit_code = code
             if not self._process.drain(1) or self._inspector.processes():

@@ -14,6 +14,9 @@ MAX_FILE_BYTES = 1 << 30  # all its other files
 MAX_FILES = 20_000
 DEFAULT_JUNIT = "$MUSTER_OUTPUT/junit.xml"
 NODE_MARK = "MUSTER_NODE_FOLDER"  # in the environment of every process that a node starts
+# For a batch script, in its agents' environment: the variables that Slurm gave to the allocation's own script, in
+# base64, and a path that is the same on all nodes, and leads to each one's own folder.
+BATCH_VARIABLES, NODE_ALIAS = "MUSTER_BATCH_VARIABLES", "MUSTER_NODE_ALIAS"
 
 
 class Layout:
@@ -128,6 +131,11 @@ class Spec:
     grace: float = 15
     # How long to stay after the end, so that files can be fetched. Creating the file `release` in the root ends it.
     linger: float = 600
+
+    @property
+    def leaves_size_open(self) -> bool:
+        """Says whether the platform is yet to choose the number of nodes, which then stays."""
+        return self.min_nodes < self.max_nodes and not self.elastic
 
     @property
     def ranks_per_node(self) -> int:

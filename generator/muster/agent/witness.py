@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import math
 import os
 import re
@@ -40,6 +41,7 @@ class CheckoutIndex:
 
     def __init__(self, layout: Layout, spec: Spec) -> None:
         self._layout, self._spec = layout, spec
+        self.is_borrowed = False
         # {a file's path in the checkout: its fingerprint}
         self._files: dict[str, list[int]] = {}
         # {a file's path once it is installed: the checkout's files that may be meant}
@@ -52,6 +54,12 @@ class CheckoutIndex:
         self._index_renamed(renamed)
         self._index_packages()
         self._drop_built_copies()
+
+    def borrowed(self, layout: Layout) -> CheckoutIndex:
+        """Returns the index for ranks that run in another node's checkout, whose files that node gathers."""
+        index = copy.copy(self)
+        index._layout, index.is_borrowed = layout, True
+        return index
 
     def _read_checkout(self) -> tuple[set[str], list[tuple[str, str]]]:
         """Notes the checkout's files and projects, and returns where its modules may be installed from.
@@ -267,7 +275,7 @@ class Witness:
             free_threaded=notes[0][1]["free_threaded"],
             packages={name: version for name, version in noted("installed") if version} | imported,
             work="project" if any(files) else "other",
-            writes_junit=bool(noted("writes-junit")),
+            writes_junit=bool(noted("writes-junit")) and not self._sources.is_borrowed,
             imported=sorted(imported),
             own_files=files.count(True),
             other_copies=copies[:_MAX_COPIES],

@@ -26,9 +26,9 @@ from muster.jobfiles.kubernetes.kinds import load_kinds
 from muster.jobfiles.kubernetes.manifests import read_manifests
 from muster.jobfiles.native import read_native
 from muster.jobfiles.settings import read_nodes, read_settings
-from muster.model.config import Config
+from muster.model.config import ClusterConfig, Config, NodeType
 from muster.model.job import ForeignFile, Job, Nodes, RunnerScript
-from muster.model.registry import known
+from muster.model.registry import known, runs_images
 from muster.model.source import Map, Text, Value, items, walk, without_anchors
 
 _MERGED_KEYS = ("env", "secrets", "checkout", "coverage", "expect", "pod")
@@ -55,15 +55,20 @@ class JobReader:
         self._files: dict[str, _ParsedFile | BadInput] = {}
         self._validated: set[str] = set()
 
-    def read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str, in_image: bool) -> Job:
+    def read(
+        self, file: str | None, defaults: Map, placeholders: Placeholders, cluster: ClusterConfig, node_type: NodeType
+    ) -> Job:
         """Returns a cell's job. With no `file`, the suite's `defaults` describe it. Raises BadInput."""
         # The number of nodes is both a placeholder and something that the job says, so the first reading finds it.
-        job = self._read(file, defaults, _with_nodes(placeholders, 1), provider, in_image)
+        job = self._read(file, defaults, _with_nodes(placeholders, 1), cluster, node_type)
         if "muster.nodes" in placeholders.used and job.nodes.max != 1:
-            return self._read(file, defaults, _with_nodes(placeholders, job.nodes.max), provider, in_image)
+            return self._read(file, defaults, _with_nodes(placeholders, job.nodes.max), cluster, node_type)
         return job
 
-    def _read(self, file: str | None, defaults: Map, placeholders: Placeholders, provider: str, in_image: bool) -> Job:
+    def _read(
+        self, file: str | None, defaults: Map, placeholders: Placeholders, cluster: ClusterConfig, node_type: NodeType
+    ) -> Job:
+        provider, in_image = cluster.provider, runs_images(cluster, node_type)
         parsed = self._file(file) if file else _ParsedFile("", Map(defaults.place))
         if isinstance(parsed, BadInput):
             raise BadInput(*parsed.problems)
@@ -90,7 +95,9 @@ class JobReader:
         settings, nodes = read_settings(keys, source), read_nodes(keys, source)
         kinds, risky = self._config.kinds, placeholders.risky_inputs
         settings = replace(settings, working_directory=".")
-        foreign = ForeignFile(root, file, parsed.text, keys, settings, nodes, expand, kinds, provider, in_image, risky)
+        foreign = ForeignFile(
+            root, file, parsed.text, keys, settings, nodes, expand, kinds, provider, in_image, risky, node_type
+        )
         job = read_foreign(foreign)
         unused = "{} runs without the suite's `{}`, which applies only to muster's own job files."
         notes = tuple(unused.format(file, key) for key in _NATIVE_KEYS if key in keys)
@@ -200,6 +207,11 @@ def is_foreign(file: str, text: str) -> bool:
     """Tells whether the file is a script or another system's file, and not a job file of muster's own."""
     return (
         _interpreter(file, text) is not None
+        or (
+            text.lstrip().startswith(("#!", "#SBATCH"))
+            and "\n#SBATCH" in f"\n{text}"
+            and not _has_key(text, *COMMAND_KEYS)
+        )
         or _has_key(text, "apiVersion", "$schema", "properties")
         or (_has_key(text, "type") and not _has_key(text, "run", "pytest"))
         or (_has_key(text, "command") and _has_key(text, "environment", "compute", "code"))
@@ -218,6 +230,8 @@ def describe_job_file(file: str, text: str) -> str | None:
 
 def read_foreign(source: ForeignFile) -> Job:
     """Reads a script, Kubernetes manifests or an Azure ML job into a Job. Raises BadInput."""
+    if job := known()[source.provider].read_script(source):
+        return job
     if interpreter := _interpreter(source.file, source.text):
         arguments = shlex.join([f"./{source.file}", *source.defaults.get("args", ())])
         return Job(source.file, RunnerScript(f"{interpreter} {arguments}"), source.nodes or Nodes(), source.settings)

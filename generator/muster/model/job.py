@@ -12,17 +12,23 @@ from muster.agent.spec import Role, Spec
 from muster.core.errors import BadInput, Place, Problem
 from muster.core.files import read_text
 from muster.core.paths import normalise
+from muster.model.config import LOCAL_NODE_TYPE, NodeType
 
-LauncherName = Literal["torchrun", "mpi", "plain", "none"]
+LauncherName = Literal["torchrun", "mpi", "plain", "none", "batch"]
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """How many nodes a job needs. An `elastic` one goes on with any number in the range."""
+    """How many nodes a job needs. An `elastic` one goes on with any number in the range.
+
+    For any other, the platform chooses a number in the range. `request` is what a job's own file asks of a scheduler
+    for these nodes, with the node type's keys worked in. Only jobs with the same one can share a pool.
+    """
 
     min: int = 1
     max: int = 1
     elastic: bool = False
+    request: tuple[str, ...] = ()
 
 
 class Workload:
@@ -212,7 +218,7 @@ class ForeignFile:
     `defaults` are the suite's job keys, validated, spelt as in the file and with their placeholders replaced.
     `settings` and `nodes` are what they come to; `nodes` is None where they do not say. `expand` replaces muster's
     placeholders in all the strings of a parsed value. `provider` is that of the cluster on which the job will run,
-    and `in_image` says whether it runs in containers there.
+    `node_type` is that of its nodes, and `in_image` says whether it runs in containers there.
     """
 
     root: Path
@@ -227,6 +233,7 @@ class ForeignFile:
     in_image: bool = True
     # Gives {name: value} of the inputs that have gone into the job so far, and that could be read as code.
     risky_inputs: Callable[[], Mapping[str, str]] = dict
+    node_type: NodeType = LOCAL_NODE_TYPE
 
     def refusal(self, message: str, key: str = "") -> BadInput:
         """Returns the error for a mistake in this file."""

@@ -65,6 +65,8 @@ class ProviderInfo:
     registry_hosts: str | None = None
     # For a service that takes Azure ML job files as they are. Elsewhere muster converts them.
     read_azureml_job: Callable[[ForeignFile, dict[str, Any]], Job] | None = None
+    # For a scheduler that has scripts of its own. It returns None for any other script, which runs on the runner.
+    read_script: Callable[[ForeignFile], Job | None] = lambda source: None
     # Offline, but it may use the `extra`: only before a run, and in `muster plan`. Raises BadInput.
     check_job: Callable[[Job], None] | None = None
     # Whether the workflow gets a job that runs `muster cluster up` before the lanes.

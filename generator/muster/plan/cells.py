@@ -69,7 +69,7 @@ class CellBuilder:
         defaults = section(suite, "defaults")
         placeholders = Placeholders(outline.matrix, values, siblings)
         in_image = registry.runs_images(cluster, node_type)
-        job = self._jobs.read(str(file) if file else None, defaults, placeholders, cluster.provider, in_image)
+        job = self._jobs.read(str(file) if file else None, defaults, placeholders, cluster, node_type)
         if job.workload.lacks_image() and in_image:
             place = Place(job.file) if job.file else defaults.place
             where = "with --container" if local else f"on node type {name}, whose nodes are containers"

@@ -41,7 +41,8 @@ def record(run: LaneRun, cell: Cell, verdict: Verdict, evidence: Evidence) -> Ce
     """Stores the cell's result, and returns it."""
     state, cause, progress, coverage = run.state, verdict.cause, run.state.progress, cell.job.settings.coverage
     progress.enter("")
-    node_seconds = cell.job.nodes.max * sum(progress.seconds.values())
+    nodes = next((each.nodes for each in evidence.all(events.NodesGranted)), cell.job.nodes.max)
+    node_seconds = nodes * sum(progress.seconds.values())
     hide = console.masked
     failed_before = any(not Reason(each).may_pass_on_retry for each in progress.earlier_tries)
     result = CellResult(

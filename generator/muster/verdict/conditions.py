@@ -14,7 +14,10 @@ from muster.verdict.findings import Cause, Finding
 
 _HIDES = "the command of {} replaces or ignores PYTHONPATH (keep `$PYTHONPATH` in it), which may hide its real work"
 _NO_AGENT = "runs without muster's agent"
-_FIX_OTHER_MPI = "Their MPI library is not the one that mpirun belongs to; name the right program with `mpirun`"
+_FIX_WORLDS_OF_ONE = {
+    "mpi": "Their MPI library is not the one that mpirun belongs to; name the right program with `mpirun`",
+    "batch": "Give srun the `--mpi` that their MPI library speaks, such as pmix or pmi2",
+}
 _FIX_RAN = (
     f"{versions.VERSION_ADVICE}, and see that the command uses it "
     "(`uv run`, tox and conda have environments of their own)"
@@ -228,7 +231,7 @@ class Conditions:
             what = f"each of the {len(alone)} ranks was an MPI world of one, so they never met"
             if whole or self._job.has_controller:
                 return Finding.unproven(f"in one launch, {what}" if whole else what)
-            fix = _FIX_OTHER_MPI if self._job.launcher == "mpi" else "Set `launcher: mpi`"
+            fix = _FIX_WORLDS_OF_ONE.get(self._job.launcher, "Set `launcher: mpi`")
             return Finding.failed(Reason.RANKS_APART, f"{what}. {fix}")
         if whole:
             return Finding.proven(whole)

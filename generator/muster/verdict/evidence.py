@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from muster.agent import events
@@ -31,7 +32,8 @@ class Evidence:
 
     @property
     def job(self) -> events.Submitted:
-        return self.all(events.Submitted)[0]
+        submitted, granted = self.all(events.Submitted)[0], self.all(events.NodesGranted)
+        return replace(submitted, nodes=granted[0].nodes) if granted else submitted
 
     @property
     def started(self) -> set[int]:

@@ -11,7 +11,7 @@ import struct
 import subprocess
 import sys
 
-from ..spec import NODE_MARK
+from ..spec import BATCH_VARIABLES, NODE_ALIAS, NODE_MARK, Spec
 from .folders import JobFolder, Record
 
 # Lightning, JAX and MPI would take Slurm's one task on each node for the job's ranks.
@@ -25,6 +25,11 @@ def start_agent(job: JobFolder) -> subprocess.Popen[bytes]:
     if env.get("TMPDIR", "/tmp") == "/tmp":
         job.temp.mkdir(mode=0o700)
         env["TMPDIR"] = str(job.temp)
+    of_slurm = env.pop(BATCH_VARIABLES, "")
+    if Spec.from_json(job.layout.spec.read_bytes()).launcher == "batch":
+        job.temp.mkdir(mode=0o700, exist_ok=env.get("TMPDIR") == str(job.temp))
+        job.alias.symlink_to(job.path)
+        env |= {BATCH_VARIABLES: of_slurm, NODE_ALIAS: str(job.alias)}
     if interface := _interface_to_peers(record):
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
     env |= {NODE_MARK: str(job.path), **record["env"]}

@@ -97,6 +97,10 @@ class PoolFolder:
             for job in self.jobs():
                 job.remove()
             kill_marked(POOL_MARK, str(self.path))
+            for each in self.path.parent.glob(f"{self.name}.*"):
+                # The link by which a batch script's steps find this folder under node 0's name.
+                if each.is_symlink() and each.readlink() == self.path:
+                    each.unlink()
             _remove_tree(self.path)
 
 
@@ -108,7 +112,10 @@ class JobFolder:
         self.log, self.enter = path / "agent.log", path / "enter"
         self._record, self._removing = path / "job.json", path / "removing"
         # Outside the folder, since a socket's path has to be short, and a network's file system suits few programs.
-        self.temp = Path("/tmp", f"muster-{hashlib.sha256(os.fsencode(path)).hexdigest()[:10]}")
+        # It has the same path on all nodes, and so has `alias`, which leads a batch script's steps to this folder.
+        whose = f"{path.parent.name.partition('.')[0]}/{path.name}"
+        self.temp = Path("/tmp", f"muster-{hashlib.sha256(whose.encode()).hexdigest()[:10]}")
+        self.alias = self.temp / ".muster-node"
 
     def record(self) -> Record:
         return _read(self._record)
@@ -122,8 +129,9 @@ class JobFolder:
         return self.layout.spec.exists() and not self._removing.exists()
 
     def kill(self) -> None:
-        if alive := kill_marked(NODE_MARK, str(self.path)):
-            raise Trouble(f"processes {alive} of job {self.name} outlive SIGKILL")
+        for mark in (self.path, self.alias) if self.alias.is_symlink() else (self.path,):
+            if alive := kill_marked(NODE_MARK, str(mark)):
+                raise Trouble(f"processes {alive} of job {self.name} outlive SIGKILL")
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

@@ -54,6 +54,8 @@ _REFUSED = {
     "bbf=": "sbatch would look for that file before the checkout is there. Give its content with --bb",
     "test-only help usage version autocomplete= external": "sbatch would not run the script. Remove the line",
 }
+# Of those two kinds, what a node type may still ask for.
+_HARMLESS = ("mail-type", "mail-user", "gid", "nodefile", "bbf")
 # What 22.05 does not have.
 _NEWER = """
     autocomplete consolidate-segments container-id container-type external extra mem-update oom-kill-step resources
@@ -86,6 +88,18 @@ def completions(start: str) -> list[str]:
         return [start]
     found = sorted(name for name in KNOWN if name.startswith(start))
     return [name for name in found if name not in _NEWER.split()] or found
+
+
+def split_argument(argument: str) -> tuple[str, str | None]:
+    """Returns the full name and the value of an argument in the long form, such as `--part=ci`."""
+    start, equals, value = argument.removeprefix("--").partition("=")
+    name = found[0] if len(found := completions(start)) == 1 else start
+    return ALIASES.get(name, name), value if equals else None
+
+
+def is_beyond_a_pool(name: str) -> bool:
+    """Says whether an allocation with this option might not be found, bounded or alone."""
+    return name not in _HARMLESS and (name in _WHY_DROPPED or name in _WHY_REFUSED)
 
 
 def why_dropped(option: Option) -> str | None:

@@ -12,6 +12,7 @@ from muster.jobfiles.sbatch import values, wrappers
 from muster.jobfiles.sbatch.directives import header_length, read_directives, refusal
 from muster.jobfiles.sbatch.options import KNOWN, Option, why_dropped, why_refused
 from muster.jobfiles.sbatch.other_schedulers import translate_other_directives
+from muster.jobfiles.sbatch.overriding import remainder
 from muster.jobfiles.sbatch.shape import Shape
 from muster.model.job import Nodes
 
@@ -19,6 +20,8 @@ _READ = re.compile(r"#SBATCH|#(SLURM|PBS|BSUB)\s+-")
 _MEANT = re.compile(r"\s*#SBATCH\s*-")
 # The options of pyxis and Shifter, which are no misspellings.
 _OF_PLUGINS = ("container-", "no-container-", "image", "module", "volume")
+# The allocation does not get these, and the script does.
+_HONOURED_BY_MUSTER = ("chdir", "job-name")
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,16 @@ class BatchScript:
 
 def is_batch_script(text: str) -> bool:
     """Tells whether the text is meant for sbatch, even if it would have to be mended first."""
-    lines = text.lstrip("\ufeff").split("\n")
+    lines = text.split("\n")
     in_header = any(map(_READ.match, lines[: header_length(lines)]))
     return in_header or (lines[0].startswith("#!") and any(map(_MEANT.match, lines)))
 
 
-def read_batch_script(
-    file: str, text: str, *, default_nodes: Nodes | None = None, overridden: Collection[str] = ()
-) -> BatchScript | None:
+def read_batch_script(file: str, text: str, *, overridden: Collection[str] = ()) -> BatchScript | None:
     """Returns None if the text is no batch script. Raises BadInput if it cannot be run as one job.
 
-    `default_nodes` holds where the script leaves their number to Slurm. The options in `overridden` are set elsewhere,
-    so the script's values for them are neither checked nor used.
+    The text has LF line ends and no byte-order mark, as the copy that runs will. The options in `overridden` are set
+    elsewhere, so the script's values for them are neither checked nor used.
     """
     if not is_batch_script(text):
         return None
@@ -63,15 +64,12 @@ def read_batch_script(
     if not any(each.name == "ignore-pbs" for each in options):
         options += translate_other_directives(file, lines, options)
 
-    used = [each for each in options if each.name not in overridden]
+    used = [kept for each in options if (kept := remainder(each, overridden))]
     last = {each.name: each for each in used}
     if problems := list(_problems(file, used, last)):
         raise BadInput(*problems)
     shape = Shape({name: each.value or "" for name, each in last.items()})
-    if not (nodes := shape.nodes() or default_nodes):
-        total = last.get("ntasks") or last["gpus"]
-        message = f"`{total}` leaves the number of nodes to Slurm, and muster has to know it. Add `#SBATCH --nodes=N`"
-        raise refusal(file, total.line, message)
+    nodes = shape.nodes()
     in_force = [each for each in used if each is last[each.name] or each.name not in KNOWN]
     return BatchScript(
         options=tuple(options),
@@ -84,16 +82,11 @@ def read_batch_script(
 
 
 def _check_file(file: str, text: str) -> None:
-    if text.startswith("\ufeff"):
-        raise refusal(file, 1, "sbatch refuses a script with a byte-order mark. Save it as UTF-8 without one")
-    if not text.startswith("#!"):
+    if not re.match(r"#![ \t]*\S", text):
         raise refusal(file, 1, "sbatch refuses a script that names no interpreter. Make `#!/bin/bash` its first line")
-    for unwanted, message in (
-        ("\r\n", "sbatch refuses a script with Windows line ends. Save it with LF line ends"),
-        ("\0", "sbatch refuses a script with a NUL character. Remove it"),
-    ):
-        if unwanted in text:
-            raise refusal(file, text.count("\n", 0, text.index(unwanted)) + 1, message)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise refusal(file, line, "sbatch refuses a script with a NUL character. Remove it")
 
 
 def _check_is_the_job(file: str, text: str, lines: Sequence[str], header: Sequence[str]) -> None:
@@ -125,6 +118,8 @@ def _problems(file: str, options: Sequence[Option], last: dict[str, Option]) -> 
 def _option_notes(file: str, options: Sequence[Option]) -> Iterator[str]:
     dropped: dict[str, list[Option]] = {}
     for option in options:
+        if option.name in _HONOURED_BY_MUSTER or str(option).upper().startswith("--EXPORT=ALL"):
+            continue
         if reason := why_dropped(option):
             dropped.setdefault(reason, []).append(option)
         elif option.name not in KNOWN:

@@ -35,13 +35,13 @@ class Shape:
         if tasks_per_gpu := count("ntasks-per-gpu") or count("ntasks-per-tres"):
             self._gpus = self._gpus or math.ceil(self._tasks / tasks_per_gpu)
 
-    def nodes(self) -> Nodes | None:
-        """Returns None where the number depends on how large the nodes are, and how full."""
+    def nodes(self) -> Nodes:
+        """Returns a range where the number depends on how large the nodes are, and how full."""
         needed = max(self._needed_nodes() or 0, self._named_nodes)
-        least, most = self._range or (needed, needed)
+        least, most = self._range or (needed or 1, needed or self._tasks or self._gpus)
         # Slurm gives out no node that would have no task, or none of the job's GPUs.
         most = min(most, self._tasks or most, max(least, self._gpus or most))
-        return Nodes(min(max(least, needed), most), most) if most else None
+        return Nodes(min(max(least, needed), most), most)
 
     def _needed_nodes(self) -> int | None:
         if self._tasks and self._tasks_per_node:

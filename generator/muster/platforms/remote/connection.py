@@ -48,6 +48,8 @@ class MemberConnection(NodeConnection):
         self._site, self._pool, self.member = site, pool, members[node]
         self.fault: Fault | None = None
         spec = replace(launch.spec, position=NodePosition(node, self.member.address, members[0].address))
+        if spec.leaves_size_open:
+            spec = replace(spec, min_nodes=len(members), max_nodes=len(members))
         self._record = {
             "tags": dict(launch.tags),
             "node": node,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from muster.agent.events import Fault, Gathered, Notice, PeerLost, RankStarted, Waiting
+from muster.agent.events import Fault, Gathered, NodesGranted, Notice, PeerLost, RankStarted, Waiting
 from muster.agent.follow import EVENTS, Chunk, Manifest
 from muster.agent.reasons import Reason
 from muster.core.errors import InfrastructureError, TryAgain
@@ -68,6 +68,8 @@ class PoolObserver:
 
     def run(self) -> None:
         members = stored_members(self._launch) or self._await_members()
+        if members and self._launch.spec.leaves_size_open:
+            self._threads.emit(NodesGranted(len(members)))
         relay, site, pool = relay_for(self._payload, len(members)), self._site, self._pool
         # What an earlier observer has fetched does not come by again.
         self._threads.has_begun = any(self._threads.offsets(node) for node in range(len(members)))

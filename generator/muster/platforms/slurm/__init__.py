@@ -11,6 +11,7 @@ from muster.platforms.remote import keys
 
 if TYPE_CHECKING:
     from muster.model.config import ClusterConfig, NodeType
+    from muster.model.job import ForeignFile, Job
     from muster.model.provider import Provider
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.@+-]*"
@@ -25,6 +26,12 @@ def _open(cluster: ClusterConfig) -> Provider:
     from muster.platforms.slurm.allocations import Allocations
 
     return RemoteProvider(Allocations(cluster))
+
+
+def _read_script(source: ForeignFile) -> Job | None:
+    from muster.platforms.slurm.submission import read_script
+
+    return read_script(source)
 
 
 def _validate(cluster: ClusterConfig, node_type: NodeType) -> None:
@@ -71,5 +78,6 @@ INFO = ProviderInfo(
     reserves_nodes=True,
     needs_image=False,
     validate=_validate,
+    read_script=_read_script,
     check_cell=keys.check_cell,
 )

@@ -18,6 +18,7 @@ from muster.clients.ssh.shell import Shell, has_terminal
 from muster.core import console, ownership
 from muster.core.errors import BadInput, InfrastructureError, TryAgain
 from muster.core.ownership import Owner, Tags
+from muster.core.retry import Pending
 from muster.core.threads import creating
 from muster.model.backend import Launch
 from muster.model.config import ClusterConfig, NodeType
@@ -33,6 +34,7 @@ from muster.platforms.slurm.queue import PLAIN_COMMANDS, Allocation, Queue, Reje
 _FRESH, _OLDEST, _SHARE_OF_WAIT = 0.2, 20.0, 1 / 8
 # Until a job's nodes have cleaned up, Slurm does not say why it ended.
 _SECONDS_TO_COMPLETE = 45
+_ABOVE_THE_PARTITION = ("PartitionConfig", "PartitionTimeLimit")
 # {(Slurm's job, node)}. Deletions open their own providers, and must not wait for these either.
 _given_up: set[tuple[str, str]] = set()
 
@@ -50,6 +52,7 @@ class Allocations:
         self._waiting_since: dict[str, float] = {}
         self._completing_since: dict[str, float] = {}
         self._sizes: dict[str, int] = {}
+        self._fitted: set[str] = set()
 
     def _shell(self) -> Shell:
         return self._login.shell(self._host)
@@ -78,11 +81,29 @@ class Allocations:
         allocation, least = self._awaited(request.name), self._sizes.get(request.name, request.shape.nodes.min)
         if not least:
             return Ready()
+        if allocation and allocation.reason in _ABOVE_THE_PARTITION and self._fit_partition(allocation, request.shape):
+            return Pending(f"job {allocation.id} is pending")
         if not (allocation and allocation.state == "RUNNING"):
             return states.before_any_job(allocation, request.shape)
         return (
             Ready() if len(self._live_nodes(allocation)) >= least else Revoked(f"job {allocation.id} is short of nodes")
         )
+
+    def _fit_partition(self, allocation: Allocation, shape: Shape) -> bool:
+        """Lowers a waiting job's time limit to its partition's if that is enough, and returns whether it has.
+
+        Slurm would do so only when it next backfills, and until then gives the reason of a job that can never start.
+        """
+        if allocation.id in self._fitted:
+            return False
+        self._fitted.add(allocation.id)
+        script = f'sinfo --noheader --partition="$(squeue --noheader --jobs={allocation.id} --format=%P)" --format=%l'
+        with contextlib.suppress(Rejected, ValueError):
+            most = max(_seconds(each) // 60 for each in self._queue.run(script).split())
+            if most >= submission.least_minutes(shape):
+                self._queue.change(f"scontrol update JobId={allocation.id} TimeLimit={most}")
+                return True
+        return False
 
     def _awaited(self, pool: str) -> Allocation | None:
         """Returns the pool's job. Slurm is asked ever less often while that waits."""
@@ -251,4 +272,5 @@ def _seconds(duration: str) -> int:
 def _refusal(error: Rejected, shape: Shape) -> InfrastructureError:
     said = str(error).replace("sbatch: error: ", "")
     said += f". {states.advice_on_time(shape)}" if re.search("time-min|time limit|WallDuration", said) else ""
-    return InfrastructureError(Reason.UNSCHEDULABLE, f"Slurm refuses node type {shape.node_type.name}: {said}")
+    asked = f" with the script's options ({' '.join(shape.nodes.request)})" if shape.nodes.request else ""
+    return InfrastructureError(Reason.UNSCHEDULABLE, f"Slurm refuses node type {shape.node_type.name}{asked}: {said}")

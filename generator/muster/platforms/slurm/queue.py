@@ -44,6 +44,7 @@ class Allocation:
     tags: Tags
     jobs: Mapping[str, Tags]
     error: str
+    batch_host: str = ""
 
     @property
     def has_ended(self) -> bool:
@@ -57,14 +58,14 @@ def comment_of(tags: Tags, jobs: Mapping[str, Tags]) -> str:
 
 def _parse(line: str) -> Allocation | None:
     """Returns the pool in a line of squeue's, or None for any other job."""
-    if not (found := re.fullmatch(r"(\d+)\|(\w+)\|([^|]*)\|([^|]*)\|(muster-[a-z0-9-]+)\|(.*)", line)):
+    if not (found := re.fullmatch(r"(\d+)\|(\w+)\|([^|]*)\|([^|]*)\|([^|]*)\|(muster-[a-z0-9-]+)\|(.*)", line)):
         return None
-    comment, _, error = found[6].partition(ERROR_IN_COMMENT)
+    comment, _, error = found[7].partition(ERROR_IN_COMMENT)
     pairs = [word.partition("=")[::2] for word in comment.split()]
     jobs = (dict(zip(_OF_A_JOB, value.split("/"), strict=False)) for key, value in pairs if key == "job")
     tags = {key: value for key, value in pairs if key != "job"}
     by_name = {job[ownership.JOB]: {key: value for key, value in job.items() if value} for job in jobs}
-    pool = Allocation(found[1], found[2], found[3], found[4], found[5], tags, by_name, error.strip())
+    pool = Allocation(found[1], found[2], found[3], found[4], found[6], tags, by_name, error.strip(), found[5])
     return pool if tags.get(ownership.VERSION) == "1" else None
 
 
@@ -101,7 +102,9 @@ class Queue:
         since = time.monotonic() - at_most_old
         with self._lock:
             if self._listed < since:
-                lines = self.run("squeue --me --all --noheader --states=all --format='%i|%T|%r|%N|%j|%k'").split("\n")
+                lines = self.run("squeue --me --all --noheader --states=all --format='%i|%T|%r|%N|%B|%j|%k'").split(
+                    "\n"
+                )
                 self._listing = sorted(filter(None, map(_parse, lines)), key=lambda each: int(each.id))
                 self._listed = time.monotonic()
             return self._listing
@@ -114,7 +117,8 @@ class Queue:
         if allocation.nodes not in self._names:
             names = self.run(f"scontrol show hostnames {quote(allocation.nodes)} && echo").partition("\n\n")[0]
             self._names[allocation.nodes] = names.split()
-        return self._names[allocation.nodes]
+        # Node 0 runs a user's batch script, which expects to be where Slurm would have put it.
+        return sorted(self._names[allocation.nodes], key=lambda name: name != allocation.batch_host)
 
     def set_job(self, pool: str, job: str, tags: Tags | None) -> None:
         """Lists a job in its pool's comment with these tags, or with None takes it out."""

@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 import shlex
 
+from muster.agent.spec import BATCH_VARIABLES
 from muster.core import ownership
 from muster.core.errors import BadInput, Problem
 from muster.core.ownership import Tags
+from muster.jobfiles.sbatch.options import completions, is_beyond_a_pool, split_argument
 from muster.model.config import NodeType
+from muster.model.job import ForeignFile, Job
 from muster.model.provider import Shape
+from muster.plan.worst_case import WIND_DOWN_SECONDS
 from muster.platforms.remote import orders
 from muster.platforms.slurm.queue import ERROR_IN_COMMENT, comment_of
 
 _PLAIN_KEYS = {"partition": "partition", "account": "account", "qos": "qos", "constraint": "constraint"}
-# With one of these the allocation would not be found, bounded or alone. sbatch also takes their abbreviations.
-_MUSTERS_OWN = (
-    "job-name comment nodes time time-min deadline requeue no-requeue no-kill array clusters wrap wait hold "
-    "output error input chdir export export-file get-user-env uid parsable test-only help usage version"
-)
+# Beside those that it takes from no batch script either.
+_MUSTERS_OWN = ("nodes", "time")
+_OF_A_BATCH_STEP = "^(SLURM|SRUN_|SBATCH_|(GLOO_SOCKET_IFNAME|GPU_DEVICE_ORDINAL|(CUDA|ROCR)_VISIBLE_DEVICES)=)"
 # For a start, an image's pull, and the workflow's own steps.
 _SPARE_SECONDS = 900
 
@@ -27,27 +29,55 @@ def check_node_type(node_type: NodeType) -> None:
     """Raises BadInput if the keys contradict each other, or would take the allocation out of muster's hands."""
     if "gpu-type" in node_type.options and not node_type.gpus:
         raise BadInput(Problem("`gpu-type` goes with `gpus`; say how many each node needs", node_type.place))
-    for option in node_type.options.get("sbatch-args", ()):
-        name = option.partition("=")[0].removeprefix("--")
-        if any(own.startswith(name) for own in _MUSTERS_OWN.split()):
+    for argument in node_type.options.get("sbatch-args", ()):
+        name = argument.partition("=")[0].removeprefix("--")
+        if any(each in _MUSTERS_OWN or is_beyond_a_pool(each) for each in completions(name)):
             raise BadInput(Problem(f"`sbatch-args`: muster itself decides --{name}; remove it", node_type.place))
+
+
+def read_script(source: ForeignFile) -> Job | None:
+    """Returns the job of a batch script, or None for any other file. Raises BadInput."""
+    # Imported late, since the commands that only delete need none of it.
+    from muster.jobfiles.sbatch.job import read_batch_job
+
+    node_type, keys = source.node_type, source.node_type.options
+    arguments = [*_of_plain_keys(node_type), *([f"--mincpus={keys['cpu']}"] if "cpu" in keys else [])]
+    options = dict(map(split_argument, [*arguments, *keys.get("sbatch-args", ())]))
+    job = read_batch_job(source, options, unset=["exclusive"] if keys.get("exclusive") is False else [])
+    if job and node_type.container:
+        raise source.refusal(
+            f"a batch script runs on the node itself, where srun is, and node type {node_type.name} has `container`. "
+            "Give the cell a node type without it, and have the script start its container, as with `srun apptainer`"
+        )
+    return job
+
+
+def _of_plain_keys(node_type: NodeType) -> list[str]:
+    """Returns the options for those of a node type's keys that do not depend on how many tasks a node has."""
+    keys, gpus = node_type.options, node_type.gpus
+    asked = [f"--{option}={keys[key]}" for key, option in _PLAIN_KEYS.items() if key in keys]
+    asked += [f"--gres={':'.join(filter(None, ('gpu', keys.get('gpu-type'), str(gpus))))}"] if gpus else []
+    asked += [f"--mem={keys['memory'].removesuffix('i')}"] if "memory" in keys else []
+    return asked + (["--exclusive"] if keys.get("exclusive") else [])
+
+
+def _for_musters_own_jobs(shape: Shape) -> list[str]:
+    keys = shape.node_type.options
+    return [
+        *_of_plain_keys(shape.node_type),
+        *(["--ntasks-per-node=1", f"--cpus-per-task={keys['cpu']}"] if "cpu" in keys else []),
+        *keys.get("sbatch-args", ()),
+        f"--nodes={shape.nodes.min}-{shape.nodes.max}",
+    ]
 
 
 def options_for(name: str, shape: Shape, tags: Tags, lifetime: int) -> list[str]:
     """Returns sbatch's options. `lifetime` is the seconds from now until the tags expire."""
-    keys, nodes, gpus = shape.node_type.options, shape.nodes, shape.node_type.gpus
-    asked = [f"--{option}={keys[key]}" for key, option in _PLAIN_KEYS.items() if key in keys]
-    asked += [f"--gres={':'.join(filter(None, ('gpu', keys.get('gpu-type'), str(gpus))))}"] if gpus else []
-    asked += ["--ntasks-per-node=1", f"--cpus-per-task={keys['cpu']}"] if "cpu" in keys else []
-    asked += [f"--mem={keys['memory'].removesuffix('i')}"] if "memory" in keys else []
-    asked += ["--exclusive"] if keys.get("exclusive") else []
-    least = _minutes(shape.seconds)
+    nodes, least = shape.nodes, least_minutes(shape)
     return [
-        *asked,
-        *keys.get("sbatch-args", ()),
+        *(nodes.request or _for_musters_own_jobs(shape)),
         f"--job-name={name}",
         f"--comment={comment_of(tags, {})}",
-        f"--nodes={nodes.min}-{nodes.max}",
         # A limit can never be raised, so it has room for a retry. Slurm may cut it down to what the jobs need.
         f"--time={max(least, _minutes(min(lifetime, 2 * shape.seconds + _SPARE_SECONDS)))}",
         f"--time-min={least}",
@@ -59,6 +89,12 @@ def options_for(name: str, shape: Shape, tags: Tags, lifetime: int) -> list[str]
     ]
 
 
+def least_minutes(shape: Shape) -> int:
+    """Returns the shortest time limit that will do."""
+    # A script's `--time` is often its partition's limit, which leaves no room for muster's wind-down.
+    return _minutes(shape.seconds - (WIND_DOWN_SECONDS if shape.nodes.request else 0))
+
+
 def _minutes(seconds: int) -> int:
     return max(1, math.ceil(seconds / 60))
 
@@ -68,10 +104,14 @@ def batch_script(name: str, tags: Tags, workdir: str) -> str:
     order = orders.order("keep", name=name, tags=dict(tags), expires=int(tags[ownership.EXPIRES])).decode()
     return f"""\
 #!/bin/bash
+# For a user's batch script, which is to see what this one does.
+export {BATCH_VARIABLES}=$(env -0 | grep -zE '{_OF_A_BATCH_STEP}' | base64 -w0)
 # One task on each node gets all that the job has there.
-unset SLURM_NTASKS SLURM_NPROCS SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK
+gpus=; [[ -z $SLURM_GPUS_PER_TASK || $SLURM_TASKS_PER_NODE = *,* ]] || gpus=--gres=gpu:$SLURM_GPUS_ON_NODE
+unset "${{!SLURM_NTASKS@}}" SLURM_NPROCS SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK \\
+  SLURM_CPUS_PER_GPU SLURM_GPU_BIND SLURM_TRES_BIND SLURM_DISTRIBUTION
 errors=$(srun --job-name=muster-keeper --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \\
-  --ntasks-per-node=1 --overlap --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL \\
+  --ntasks-per-node=1 --overlap --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL $gpus \\
   sh -c {shlex.quote(orders.verb_script(workdir))} 2>&1 <<<{shlex.quote(order.strip())}) && exit
 errors=$(grep -v 'Exited with exit code' <<<"$errors" | sort -u | tr '\\n' ' ' | cut -c-300)
 scontrol update "JobId=$SLURM_JOB_ID" {shlex.quote(f"Comment={comment_of(tags, {})}{ERROR_IN_COMMENT}")}"$errors"

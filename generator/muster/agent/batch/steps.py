@@ -1,0 +1,112 @@
+"""Learns how the steps of a batch script ended, and says which of them keep it from passing."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..process import exists
+from ..reasons import how_it_ended
+from ..scripts import script
+from ..threads import wait_until
+
+# Scripts for Ray and Dask leave these running as a matter of course.
+_SERVER = re.compile(r"\bray +start\b|\bdask[ -](cuda[ -])?(scheduler|worker)\b")
+_MAY_FAIL = "If that is as meant, put MUSTER_STEP_MAY_FAIL=1 before the srun, or into the suite's `env`"
+_LONGEST_COMMAND = 120
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of srun, as scripts/srun_wrapper.py recorded it. `stopped` says that the script signalled it to end."""
+
+    arguments: Sequence[str]
+    pid: int
+    under_timeout: bool = False
+    may_fail: bool = False
+    starts_mpi_daemons: bool = False
+    stopped: bool = False
+    exit_code: int | None = None
+    ended: float | None = None
+
+    def __str__(self) -> str:
+        """Returns its command, cut between two arguments, since half a secret would not be masked."""
+        shown = ["srun"]
+        for each in self.arguments:
+            if len(" ".join([*shown, each])) > _LONGEST_COMMAND or "\n" in each:
+                shown.append("...")
+                break
+            shown.append(each)
+        return f"the step `{' '.join(shown)}`"
+
+
+class StepWatch:
+    """Puts the wrapper of srun into `programs`, and reads its records."""
+
+    def __init__(self, folder: Path) -> None:
+        self.programs, self._records = folder / "bin", folder / "steps"
+        self._wrapper, self._start_up = self.programs / "srun", folder / "start-up.sh"
+        self.programs.mkdir()
+        self._records.mkdir()
+        # With no shell in between, which would drop the functions that the script has exported.
+        self._wrapper.write_text(f"#!{sys.executable} -IS\n{Path(script('srun_wrapper')).read_text()}")
+        self._wrapper.chmod(0o755)
+
+    def can_watch(self) -> bool:
+        return os.access(self._wrapper, os.X_OK)
+
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Returns the variables that put the wrapper on the PATH, also after the profile that `bash --login` reads."""
+        programs, earlier = shlex.quote(str(self.programs)), shlex.quote(env.get("BASH_ENV", ""))
+        restore = (
+            f'BASH_ENV={earlier}\n[ ! -r "$BASH_ENV" ] || . "$BASH_ENV"' if "BASH_ENV" in env else "unset BASH_ENV"
+        )
+        self._start_up.write_text(f'{restore}\n[ "${{PATH%%:*}}" = {programs} ] || PATH={programs}:$PATH\n')
+        return {"PATH": f"{self.programs}:{env.get('PATH', os.defpath)}", "BASH_ENV": str(self._start_up)}
+
+    def settled_steps(self, processes: Callable[[], list[int]]) -> list[Step]:
+        """Returns the steps of a script that has just ended, which may have started or stopped one in its last line."""
+        if not wait_until(lambda: not processes(), 1):
+            wait_until(lambda: {*filter(self._is_wrapper, processes())} <= {each.pid for each in self._steps()}, 10)
+        return self._steps()
+
+    def _steps(self) -> list[Step]:
+        return [Step(**json.loads(path.read_bytes())) for path in sorted(self._records.glob("*.json"))]
+
+    def _is_wrapper(self, pid: int) -> bool:
+        try:
+            return Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[2:3] == [os.fsencode(self._wrapper)]
+        except OSError:
+            return False
+
+
+def judge_steps(steps: Sequence[Step], script_ended: float, script_passed: bool) -> tuple[list[str], list[str]]:
+    """Returns a sentence for each step that fails the script, first to last, and one for each that is let off."""
+    failures, notes = [], []
+    for step in sorted(steps, key=lambda each: each.ended or script_ended):
+        was_killed = step.exit_code is None and not exists(step.pid)
+        outlived = not was_killed and (step.ended is None or step.ended > script_ended)
+        if step.starts_mpi_daemons or (step.exit_code == 0 and not (outlived or step.stopped)):
+            continue
+        if step.stopped or was_killed:
+            what = f"{step} was ended by {'`timeout`' if step.under_timeout else 'the script'}"
+            is_let_off = not step.under_timeout
+        elif outlived:
+            what = f"the script ended before {step}, which it has to `wait` for or `kill`"
+            is_let_off = bool(_SERVER.search(" ".join(step.arguments)))
+            if is_let_off or not script_passed:
+                notes.append(f"{step} still ran when the script ended, and was stopped")
+                continue
+        else:
+            what, is_let_off = f"{step} {how_it_ended(step.exit_code or 0)}", False
+        if is_let_off or step.may_fail:
+            notes.append(f"{what}; it is not judged")
+        else:
+            failures.append(f"{what}. {_MAY_FAIL}" if script_passed else what)
+    return failures, notes

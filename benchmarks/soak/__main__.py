@@ -53,7 +53,7 @@ def main():
         lab = idle.get()
         try:
             trial.play(lab)
-            said = f"{'/'.join(trial.outcome)} after {trial.seconds:.1f} s"
+            said = f"{'/'.join(trial.outcome)} after {trial.seconds:.1f} s, gone {trial.leaving:.1f} s later"
         except (AssertionError, OSError, subprocess.TimeoutExpired) as error:
             trial.is_wrong, said = True, f"WRONG, see {trial.folder}: {error}"
         finally:

@@ -66,7 +66,7 @@ class MachinesTrial(Trial):
         return {expected} if self.moment == "running" else {expected, PASSED}
 
     def check(self, expected):
-        self.timed["from a verdict to muster's exit"] = time.monotonic() - self.struck - self.seconds
+        self.timed["from a verdict to muster's exit"] = self.leaving
         if expected == ABANDONED:
             self.outcome = expected
             return

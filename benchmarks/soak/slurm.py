@@ -39,8 +39,8 @@ class SlurmTrial(HostsTrial):
         for node, job in self.bystanders.items():
             assert job in running or node in self.broken, f"the bystander's job on {node} is gone"
         self.hosts.run(LOGIN, f"scancel {' '.join(self.bystanders.values())}")
-        # Slurm lists a job until each of its nodes has answered, or has been given up.
-        wait_for(lambda: all(job["name"] != _BYSTANDER for job in self.hosts.slurm_jobs()), "the bystanders to go")
+        if self.dead:  # Slurm lists a job that has ended until it has given up that node
+            wait_for(lambda: all(job["state"] != "COMPLETING" for job in self.hosts.slurm_jobs()), "Slurm to give up")
         super().check_nothing_left()
 
     def fault_login_reboot(self):

@@ -57,7 +57,10 @@ class Trial(ABC):
         """Fails if the run has left anything, or has removed what was not its own."""
 
     def play(self, lab):
-        """Sets `outcome`, and the `seconds` from the fault to the verdict. A wrong run raises AssertionError."""
+        """Does the run, and raises AssertionError if it is wrong.
+
+        It sets `outcome`, the `seconds` from the fault to the verdict, and those from then to muster's `leaving`.
+        """
         self.repo = self.new_repo(self.folder)
         self.prepare(lab)
         self.run = self.repo.start("run")
@@ -68,6 +71,7 @@ class Trial(ABC):
         self.seconds = time.monotonic() - self.struck
         self.time_the_promises()
         self.run.wait(None, self.hang_seconds)
+        self.leaving = time.monotonic() - self.struck - self.seconds
         self.check(expected)
         if self.fault == "muster-killed":
             self.repo.muster("pool", "delete")

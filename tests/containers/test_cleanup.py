@@ -50,6 +50,16 @@ def test_job_wait_goes_on_after_muster_and_the_engines_clients_are_killed(box):
     box.assert_nothing_left()
 
 
+@on_docker
+def test_a_job_that_is_deleted_from_elsewhere_is_cancelled_and_not_tried_again(box):
+    box.repo.env["MUSTER_RUN"] = "7"
+    run = write_config(box.repo, BLOCKS | {"infra-retries": 1}).start("run")
+    box.await_ranks()
+    box.repo.muster("pool", "delete", "--state", str(box.repo.temp / "fresh"))
+    run.wait(130)
+    assert (box.repo.result()["reason"], box.repo.result()["earlier_tries"]) == ("cancelled", [])
+
+
 def test_a_killed_container_is_a_lost_node(box):
     run = write_config(box.repo, BLOCKS).start("run")
     box.await_ranks()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import hmac
 import json
@@ -22,6 +23,7 @@ _SILENT_LOSS = {"TCP_KEEPIDLE": 3, "TCP_KEEPALIVE": 3, "TCP_KEEPINTVL": 2, "TCP_
 # Above the ports that Linux gives to outgoing connections, and those that frameworks and node ports use.
 _HUB_PORTS = range(61_000, 65_536)
 _PORTS_PER_JOB = 8
+_NO_ROUTE, _SECONDS_WITHOUT_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH), 60
 
 
 class Link:
@@ -114,8 +116,11 @@ def serve(listener: socket.socket, token: str, on_link: Callable[[Message, Link]
 
 
 def dial(address: str, ports: Sequence[int], token: str, seconds: float) -> Link:
-    """Connects to the job's hub, which is on one of the ports, and keeps trying for this many seconds."""
-    began = time.monotonic()
+    """Connects to the job's hub, which is on one of the ports, and keeps trying for this many seconds.
+
+    That time is for a hub that is late. It gives up sooner if the network says all along that there is no way to it.
+    """
+    began = routed = time.monotonic()
     while True:
         errors = []
         for port in ports:
@@ -123,7 +128,9 @@ def dial(address: str, ports: Sequence[int], token: str, seconds: float) -> Link
                 return Link(_greeted(address, port, token))
             except OSError as error:
                 errors.append(error)
-        if time.monotonic() - began >= seconds:
+        if not any(error.errno in _NO_ROUTE for error in errors):
+            routed = time.monotonic()
+        if time.monotonic() - began >= seconds or time.monotonic() - routed >= _SECONDS_WITHOUT_ROUTE:
             raise errors[0]
         pause(began, 0.03)
 

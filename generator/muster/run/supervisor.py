@@ -48,6 +48,8 @@ class Supervisor:
         self._phase = phase if phase in _PHASES else "start"
         # {a condition's name: since when it has held}
         self._since: dict[str, float] = {}
+        # One cause often takes several nodes.
+        self._told = {fault.message for fault in self.evidence.all(Fault) if fault.gone}
 
     def follow(self, seconds: float) -> None:
         """Takes in the new events, and waits at most this long for the first."""
@@ -77,7 +79,8 @@ class Supervisor:
     def _take(self, event: Event) -> None:
         if isinstance(event, events.Notice) and event not in self.evidence.all(events.Notice):
             console.notice(event.message)
-        elif isinstance(event, Fault) and event.gone and event not in self.evidence.all(Fault):
+        elif isinstance(event, Fault) and event.gone and event.message not in self._told:
+            self._told.add(event.message)
             console.info(event.message)
         self.evidence.add(event)
 

@@ -14,23 +14,28 @@ from ..follow import Manifest, encode, follow
 from ..process import mark_descendants
 from ..receiver import receive, say
 from ..threads import background, wait_until
-from .exit_codes import ENDINGS, NO_KEEPER
+from .exit_codes import ENDINGS, NO_KEEPER, RELEASED
 from .folders import POOL_MARK, JobFolder, Machine, PoolFolder, Record, Trouble
 
 _HEARTBEAT_SECONDS = 1
 
 
-def attach(machine: Machine, name: str, job_name: str, record: Record, patience: float, sharer: str | None) -> None:
+def attach(
+    machine: Machine, name: str, job_name: str, record: Record, patience: float, sharer: str | None, age: float | None
+) -> None:
     """Receives the job unless it is here, and follows it. It speaks as the receiver and the agent's `follow` do.
 
     It waits `patience` seconds for the pool's keeper. `sharer` is the machine in whose folder all nodes share one.
+    `age` is given for a pool that has been here and cannot have ended by itself, and is at least its age in seconds.
     """
     pool = machine.pool(name)
     machine.check_workdir()
     # A keeper opens its bell as soon as it has made it.
     if not (_wait_aloud(pool.bell.exists, patience) and wait_until(pool.ring, 0.5)):
+        # A killed keeper leaves its folder, which only a restart or a deletion takes away.
+        was_deleted = age is not None and not pool.path.exists() and _seconds_since_restart() > age
         _remove_if_orphaned(pool)
-        sys.exit(NO_KEEPER)
+        sys.exit(ENDINGS[RELEASED] if was_deleted else NO_KEEPER)
     job = pool.job(job_name)
     # Opened now, it can still be read once the folder has been removed.
     with pool.ending.open() as ending:
@@ -93,6 +98,14 @@ def _leave_with_the_runner() -> None:
         while os.read(0, 1 << 12):
             pass
     os._exit(0)
+
+
+def _seconds_since_restart() -> float:
+    """Returns the age of the first process, which is right for a container too, or 0 if it is hidden."""
+    with contextlib.suppress(OSError), open("/proc/1/stat", "rb") as file:
+        started = int(file.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - started
+    return 0
 
 
 def _remove_if_orphaned(pool: PoolFolder) -> None:

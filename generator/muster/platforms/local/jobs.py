@@ -32,6 +32,7 @@ class LocalJob:
         self.shared = self.folder / "shared"
         # Only a job whose nodes are containers has this file, which describes them.
         self.containers = self.folder / "containers.json"
+        self._removing = self.folder / "removing"
 
     def node(self, number: int) -> Layout:
         return Layout(self.folder / f"node-{number}")
@@ -45,12 +46,18 @@ class LocalJob:
         """Adds these tags to the job's own."""
         write_atomically(self.folder / "tags.json", json.dumps(self.tags() | dict(tags)))
 
+    def was_deleted(self) -> bool:
+        """Says whether the removal of a job of containers has begun."""
+        return self._removing.exists() or not self.containers.exists()
+
     def remove(self) -> None:
         """Kills the job's processes, and removes its folder."""
         if self.containers.exists():
             # Imported late, since most jobs have none.
             from muster.platforms.local.containers.inventory import remove_containers_of
 
+            with contextlib.suppress(OSError):
+                self._removing.touch()
             remove_containers_of(self)
         for node in self.folder.glob("node-*"):
             if alive := kill_marked(NODE_MARK, str(node)):

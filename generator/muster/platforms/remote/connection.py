@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +12,7 @@ from muster.agent.keeper import exit_codes
 from muster.agent.reasons import Reason
 from muster.agent.spec import NodePosition
 from muster.clients.ssh.command import Command
+from muster.core import ownership
 from muster.core.errors import MusterError, TryAgain
 from muster.core.threads import Stop
 from muster.model.backend import Launch, Payload
@@ -19,8 +21,8 @@ from muster.platforms.remote.site import Member, Site
 from muster.platforms.streaming.connection import NodeConnection, Relay
 from muster.platforms.streaming.threads import ObserverThreads
 
-# A scheduler's prolog can hold up a keeper.
-_SECONDS_FOR_KEEPER = 60
+# A scheduler's prolog can hold up the keepers, which then start together.
+_SECONDS_FOR_KEEPERS, _SECONDS_FOR_LAST_KEEPER = 60, 15
 _ENDINGS = {
     exit_codes.ENDINGS[exit_codes.RELEASED]: (Reason.CANCELLED, "the pool was deleted while the job ran on {}"),
     exit_codes.ENDINGS[exit_codes.EXPIRED]: (Reason.NODE_LOST, "the pool expired before {} had handed in its files"),
@@ -58,17 +60,15 @@ class MemberConnection(NodeConnection):
             "linger": spec.linger,
             "start_timeout": launch.cell.job.settings.start_timeout,
         }
-        self._job = launch.name
+        self._job, self._began, self._nodes = launch.name, launch.tags.get(ownership.BEGAN), len(members)
         self._sharer = None if launch.cell.job.settings.shared is None else members[0].machine
         super().__init__(threads, self.member.name, spec, payload, relay=relay)
 
     @contextmanager
     def _start_receiver(self, stop: Stop, silence: float) -> Iterator[Command]:
         shell, script = self._site.route(self._pool, self.member, orders.verb_script(self._site.workdir))
-        patience = _SECONDS_FOR_KEEPER if self._site.keepers_lag and not self._threads.offsets(self.node) else 0
-        order = orders.order(
-            "attach", name=self._pool, job_name=self._job, record=self._record, patience=patience, sharer=self._sharer
-        )
+        known = {"patience": self._seconds_for_keeper(), "sharer": self._sharer, "age": self._age_of_new_pool()}
+        order = orders.order("attach", name=self._pool, job_name=self._job, record=self._record, **known)
         with shell.start(script, silence=silence, stop=stop) as command:
             try:
                 command.write(order)
@@ -76,6 +76,19 @@ class MemberConnection(NodeConnection):
             except TryAgain:
                 self._note_end(command)
                 raise
+
+    def _seconds_for_keeper(self) -> float:
+        if not self._site.keepers_lag or self._threads.offsets(self.node):
+            return 0
+        others_run = any(self._threads.offsets(node) for node in range(self._nodes))
+        return _SECONDS_FOR_LAST_KEEPER if others_run else _SECONDS_FOR_KEEPERS
+
+    def _age_of_new_pool(self) -> float | None:
+        """Returns the age of the run, if this node has just had a keeper, to which no job has come."""
+        has_had_keeper = not self._site.keepers_lag and self._site.granted(self._pool)
+        if has_had_keeper and self._began and not self._threads.offsets(self.node):
+            return time.time() - int(self._began) / 1e6
+        return None
 
     def _note_end(self, command: Command) -> None:
         name = self.member.name

@@ -86,7 +86,9 @@ class PoolObserver:
         """Returns the launch's nodes once the pool has them, or none if the observation ends first."""
         while not self._threads.stop.is_set():
             try:
-                if members := self._site.members(self._pool)[: self._launch.spec.max_nodes]:
+                # A pool that has lost a node since it was ready has no members, and nobody polls it any more.
+                found = self._site.granted(self._pool) or self._site.members(self._pool)
+                if members := found[: self._launch.spec.max_nodes]:
                     self._site.announce(self._launch, self._pool)
                     write_atomically(self._launch.folder / _MEMBERS, json.dumps([asdict(each) for each in members]))
                     return members

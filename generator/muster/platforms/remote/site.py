@@ -51,6 +51,9 @@ class Site(Pools, Protocol):
     def members(self, pool: str) -> Sequence[Member]:
         """Returns the pool's nodes in order, or none unless it has them all. Asking often costs nothing."""
 
+    def granted(self, pool: str) -> Sequence[Member]:
+        """Returns the nodes with which this site's last `poll` found the pool ready, whatever has become of them."""
+
     def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
         """Returns a shell, and the script with which it runs this one for sh on the member."""
 

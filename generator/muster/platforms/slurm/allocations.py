@@ -53,6 +53,7 @@ class Allocations:
         self._completing_since: dict[str, float] = {}
         self._sizes: dict[str, int] = {}
         self._fitted: set[str] = set()
+        self._granted: dict[str, Sequence[Member]] = {}
 
     def _shell(self) -> Shell:
         return self._login.shell(self._host)
@@ -78,6 +79,7 @@ class Allocations:
             raise _refusal(error, request.shape) from error
 
     def poll(self, request: Request) -> PoolState:
+        self._granted.pop(request.name, None)
         allocation, least = self._awaited(request.name), self._sizes.get(request.name, request.shape.nodes.min)
         if not least:
             return Ready()
@@ -85,9 +87,10 @@ class Allocations:
             return Pending(f"job {allocation.id} is pending")
         if not (allocation and allocation.state == "RUNNING"):
             return states.before_any_job(allocation, request.shape)
-        return (
-            Ready() if len(self._live_nodes(allocation)) >= least else Revoked(f"job {allocation.id} is short of nodes")
-        )
+        if len(self._live_nodes(allocation)) < least:
+            return Revoked(f"job {allocation.id} is short of nodes")
+        self._granted[request.name] = self._members_of(allocation)
+        return Ready()
 
     def _fit_partition(self, allocation: Allocation, shape: Shape) -> bool:
         """Lowers a waiting job's time limit to its partition's if that is enough, and returns whether it has.
@@ -120,6 +123,7 @@ class Allocations:
                 raise BadInput("a pool on Slurm cannot be resized while a job runs on it; wait for the job first")
             self._cancel(allocation.id)
         self._sizes[request.name] = nodes
+        self._granted.pop(request.name, None)
         if nodes:
             left = int(request.tags[ownership.EXPIRES]) - int(time.time())
             shape = replace(request.shape, nodes=Nodes(nodes, nodes))
@@ -131,8 +135,14 @@ class Allocations:
         return [
             Owned("pool", each.name, each.tags, deleting=each.state == "COMPLETING", handle=each.id)
             for each in self._queue.pools(at_most_old=_FRESH)
-            if ownership.matches(each.tags, tags) and not each.has_ended
+            if ownership.matches(each.tags, tags) and not (each.has_ended or self._awaits_only_the_lost(each))
         ]
+
+    def _awaits_only_the_lost(self, allocation: Allocation) -> bool:
+        """Says whether the job is over but for nodes that are lost, of which Slurm takes minutes to be sure."""
+        has_lost = any(job == allocation.id for job, _ in list(_given_up))
+        # Such a job lists only the nodes that have yet to clean up.
+        return has_lost and allocation.state == "COMPLETING" and not self._live_nodes(allocation)
 
     def begin_delete(self, owned: Owned) -> None:
         self._cancel(owned.handle)
@@ -149,8 +159,13 @@ class Allocations:
 
     def members(self, pool: str) -> Sequence[Member]:
         allocation = self._awaited(pool)
-        names = self._queue.node_names(allocation) if allocation and allocation.state == "RUNNING" else []
-        return [Member(name, name, name) for name in names]
+        return self._members_of(allocation) if allocation and allocation.state == "RUNNING" else []
+
+    def _members_of(self, allocation: Allocation) -> list[Member]:
+        return [Member(name, name, name) for name in self._queue.node_names(allocation)]
+
+    def granted(self, pool: str) -> Sequence[Member]:
+        return self._granted.get(pool, ())
 
     def _live_nodes(self, allocation: Allocation) -> list[str]:
         return [name for name in self._queue.node_names(allocation) if (allocation.id, name) not in _given_up]

@@ -50,6 +50,7 @@ class Leases:
         # By the pool's name.
         self._candidates: dict[str, list[str]] = {}
         self._sizes: dict[str, int] = {}
+        self._granted: dict[str, Sequence[Member]] = {}
 
     # Pools.
 
@@ -68,10 +69,12 @@ class Leases:
         size, nodes = self._sizes.get(request.name), request.shape.nodes
         least, most = (nodes.min, nodes.max) if size is None else (size, size)
         with self._taking:
-            states = self._rack.survey(self._candidates[request.name], at_most_old=_FRESH)
-            if least <= len(_members(request.name, states)) <= most:
-                return Ready()
-            return self._take(request, states, least, most)
+            self._granted.pop(request.name, None)
+            states = self._rack.survey(self._candidates[request.name], at_most_old=_FRESH, needed=least)
+            is_whole = least <= len(_members(request.name, states)) <= most
+            if isinstance(state := Ready() if is_whole else self._take(request, states, least, most), Ready):
+                self._granted[request.name] = self.members(request.name)
+            return state
 
     def resize(self, request: Request, nodes: int) -> None:
         if nodes > len(self._candidates[request.name]):
@@ -84,6 +87,7 @@ class Leases:
         if not isinstance(state, Ready):
             raise TryAgain(state.message)
         self._sizes[request.name] = nodes
+        self._granted.pop(request.name, None)
 
     def _take(
         self, request: Request, states: dict[str, HostState], least: int, most: int, *, keep_on_failure: bool = False
@@ -116,6 +120,7 @@ class Leases:
     def find(self, tags: Tags) -> list[Owned]:
         found: dict[str, Owned] = {}
         for host, name, record in self._records():
+            _given_up.discard((name, host))  # it is back, with what the lease had on its disk
             if ownership.matches(record["tags"], tags):
                 hosts = found.setdefault(name, Owned("pool", name, record["tags"], handle=set())).handle
                 # Only a listed host is ever logged in to, whatever a record says.
@@ -156,6 +161,9 @@ class Leases:
     def members(self, pool: str) -> Sequence[Member]:
         with self._taking:
             return _members(pool, self._rack.survey(self._candidates.get(pool, self._hosts), at_most_old=_RECENT))
+
+    def granted(self, pool: str) -> Sequence[Member]:
+        return self._granted.get(pool, ())
 
     def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
         return self._login.shell(member.name), script

@@ -46,11 +46,15 @@ class Rack:
         script = orders.verb_script(self._login.workdir)
         return orders.answer_of(self._login.shell(host).run(script, orders.order(verb, **arguments)), host)
 
-    def survey(self, hosts: Iterable[str], *, at_most_old: float) -> dict[str, HostState]:
-        """Returns each host's state, which is at most so many seconds old."""
-        since = time.monotonic() - at_most_old
+    def survey(self, hosts: Iterable[str], *, at_most_old: float, needed: int = 0) -> dict[str, HostState]:
+        """Returns each host's state, which is at most so many seconds old.
+
+        A host that is down is asked only now and then, unless fewer than `needed` others answer.
+        """
+        hosts, since = list(hosts), time.monotonic() - at_most_old
         # If none answers, the runner's own network is the likelier fault, and may be back at any moment.
         may_shun = not all(state.error for state in list(self._states.values()))
+        may_shun &= sum(not self._states.get(host, HostState()).error for host in hosts) >= needed
 
         def survey_one(host: str) -> HostState:
             with self._turns[host]:

@@ -99,6 +99,9 @@ def _watch(run: LaneRun, cell: Cell) -> tuple[Mirror, Evidence] | None:
     with LiveLogs(cell, run.results_of(cell) / "logs") as live:
         mirror = Mirror(launch.folder, live.write)
         supervisor = Supervisor(launch, mirror, progress.phase, enter, run.cancelled)
+        has_run = supervisor.evidence.all(events.RankStarted) or supervisor.settled()
+        if run.pool and progress.phase == "pool" and not has_run:
+            run.pool.poll()  # it may exchange nodes, and the job must not start on those that go
         with run.backend_for(cell).observe(launch, run.payload_for(cell), mirror):
             while progress.phase == "pool" and not supervisor.settled():
                 ready = supervisor.evidence.all(events.RankStarted) or pool_is_ready(run)

@@ -85,6 +85,8 @@ class ContainerBackend(LocalBackend):
         return False
 
     def _give_up(self, job: LocalJob, number: int, why: str) -> Fault:
+        if job.was_deleted():
+            return Fault(Reason.CANCELLED, "the job was deleted while it ran", number, gone=True)
         with contextlib.suppress(OSError):
             if not why and isinstance(fault := events.from_dict(json.loads(end_of(job, number).read_bytes())), Fault):
                 return fault

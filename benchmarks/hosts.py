@@ -3,9 +3,11 @@
 python -m benchmarks.hosts [ssh] [slurm]
 """
 
+import random
 import shlex
 import shutil
 import sys
+import time
 
 from benchmarks.cluster import cost, median
 from benchmarks.on_lab import enter_sandbox
@@ -13,7 +15,7 @@ from tests.hosts.sites import PLATFORMS, Site
 from tests.support.hosts import Hosts
 from tests.support.repo import MUSTER, Repo
 
-ROUNDS = 9
+ROUNDS = 15
 COMMAND = "python3 -c 'print(1)'"
 
 # The checkout goes to both hosts at once, and each runs the command and removes its copy.
@@ -51,7 +53,11 @@ def compare(site):
         (process := repo.spawn("bash", "-c", by_hand)).popen.wait()
         assert process.stdout == "1\n1\n", str(process)
 
-    pairs = [(cost(with_muster), cost(without)) for _ in range(ROUNDS)]
+    def at_any_moment(work):
+        time.sleep(random.random())  # Slurm starts batch jobs once a second, and neither side is to fall into step
+        return cost(work)
+
+    pairs = [(at_any_moment(with_muster), at_any_moment(without)) for _ in range(ROUNDS)]
     ours, theirs = map(median, zip(*pairs, strict=True))
     return (
         f"two-node job on {site.platform}: {ours.wall:.2f} s, by hand {theirs.wall:.2f} s: "

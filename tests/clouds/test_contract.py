@@ -35,7 +35,7 @@ def config(request, tmp_path, monkeypatch):
     if request.param in PLATFORMS:
         site = Site(request.param, request.getfixturevalue("hosts"), request.getfixturevalue("repo"))
         yield site.as_cloud(tmp_path, monkeypatch)
-        wait_for(lambda: not site.leftovers_but_logins(), site.leftovers_but_logins)
+        site.log_out().assert_nothing_left()
         return
     request.getfixturevalue("lab")
     with CLOUDS[request.param](tmp_path, request.getfixturevalue("cluster")) as stand_in:

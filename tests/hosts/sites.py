@@ -1,7 +1,5 @@
 """A project whose jobs run on the lab's SSH hosts or on its Slurm."""
 
-import re
-
 import pytest
 
 from tests.support.waiting import wait_for
@@ -50,9 +48,11 @@ class Site:
         (tmp_path / "known_hosts").write_text(self.hosts.known_hosts)
         return {"clusters": {"cloud": self.cluster}, "node-types": {"cloud": self.node_type | {"cluster": "cloud"}}}
 
-    def leftovers_but_logins(self):
-        """For a test whose own process is still logged in."""
-        return [each for each in self.hosts.leftovers() if not re.search(r"sshd|\bcat$", each)]
+    def log_out(self):
+        """Ends the logins of the test's own process, which would count as leftovers."""
+        for name in ["login", *self.hosts.nodes]:
+            self.hosts.drop_connections(name)
+        return self.hosts
 
     def door_of(self, node):
         """The host through which the runner reaches this node."""

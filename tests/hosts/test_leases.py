@@ -75,4 +75,4 @@ def test_a_lease_ends_by_itself_at_its_expiry(site, tmp_path, monkeypatch):
 
     wait_for(lambda: not lane.pools.find(lane.run_tags), "the lease to end")
 
-    assert site.leftovers_but_logins() == []
+    site.log_out().assert_nothing_left()

@@ -10,7 +10,7 @@ import time
 
 from ..threads import wait_until
 from .exit_codes import RELEASED
-from .folders import Machine, Record, Trouble
+from .folders import Machine, PoolFolder, Record, Trouble
 
 # A socket without a file: it is the same for all users, and goes with the process that has it.
 _LOCK = "\0muster-lease"
@@ -35,8 +35,6 @@ def survey(machine: Machine) -> Record:
 
 def take(machine: Machine, name: str, record: Record, seconds: float) -> Record:
     """Leases the host unless another pool has it, and returns the survey. A lease that it has gets the new record."""
-    from .keeping import Keeper
-
     pool = machine.pool(name)
     # Where the login arrived is also the likeliest place for the other hosts to reach it.
     arrived_at = [each for each in os.environ.get("SSH_CONNECTION", "").split()[2:3] if not _is_loopback(each)]
@@ -44,25 +42,41 @@ def take(machine: Machine, name: str, record: Record, seconds: float) -> Record:
     if pool.ring():
         pool.update({**pool.record(), **record})
         return survey(machine)
-    lock = socket.socket(socket.AF_UNIX)
+    with socket.socket(socket.AF_UNIX) as lock:
+        if _binds(lock):
+            machine.check_workdir()
+            for earlier in machine.pools():
+                # Its keeper is dead, but a job of it could still be on the GPUs.
+                if earlier.name == name or earlier.record()["tags"].get("muster-repo") == record["tags"]["muster-repo"]:
+                    earlier.remove()
+            # By this machine's clock, which may differ from the runner's.
+            bell = pool.make({**record, "expires": time.time() + seconds})
+            _start_keeper(machine, pool, bell, lock)
+            os.close(bell)
+    return survey(machine)
+
+
+def _binds(lock: socket.socket) -> bool:
     try:
         lock.bind(_LOCK)
     except OSError:
-        return survey(machine)
-    machine.check_workdir()
-    for earlier in machine.pools():
-        # Its keeper is dead, but a job of it could still be on the GPUs.
-        if earlier.name == name or earlier.record()["tags"].get("muster-repo") == record["tags"]["muster-repo"]:
-            earlier.remove()
-    # By this machine's clock, which may differ from the runner's.
-    bell = pool.make({**record, "expires": time.time() + seconds})
-    if os.fork():
-        return survey(machine)
+        return False
+    return True
+
+
+def _start_keeper(machine: Machine, pool: PoolFolder, bell: int, lock: socket.socket) -> None:
+    """Forks a keeper that has nothing of this login but the bell and the lock."""
+    from .keeping import Keeper
+
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
     try:
         os.setsid()
         for number in range(3):
             os.dup2(os.open(os.devnull, os.O_RDWR), number)
-        Keeper(machine, pool, bell).run()
+        if not os.fork():
+            Keeper(machine, pool, bell).run()
     finally:
         lock.close()
         os._exit(0)

@@ -1,4 +1,4 @@
-"""Carries out one order of the runner's on this machine, and prints the answer as JSON."""
+"""Carries out the runner's orders on this machine."""
 
 from __future__ import annotations
 
@@ -19,10 +19,9 @@ _ELSEWHERE = {"take": ".leases", "release": ".leases", "attach": ".attaching"}
 
 
 def main(verb: str, arguments: Record, name: str, workdir: str) -> None:
-    work = getattr(importlib.import_module(_ELSEWHERE.get(verb, __name__), __package__), verb)
     os.chdir("/")
     try:
-        answer = work(Machine(name, Path(workdir).resolve()), **arguments)
+        _carry_out(verb, Machine(name, Path(workdir).resolve()), arguments)
     except Trouble as error:
         print(error, file=sys.stderr)
         sys.exit(UNFIT)
@@ -34,8 +33,21 @@ def main(verb: str, arguments: Record, name: str, workdir: str) -> None:
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         sys.exit(FAILED)
-    if answer is not None:
-        print(json.dumps(answer))
+
+
+def _carry_out(verb: str, machine: Machine, arguments: Record) -> object:
+    return getattr(importlib.import_module(_ELSEWHERE.get(verb, __name__), __package__), verb)(machine, **arguments)
+
+
+def serve(machine: Machine) -> None:
+    """Answers each line of input, which is a verb with its arguments, with a line of JSON."""
+    for line in sys.stdin.buffer:
+        verb, arguments = json.loads(line)
+        try:
+            answer = _carry_out(verb, machine, arguments)
+        except (Trouble, OSError) as error:
+            answer = {"trouble": str(error)}
+        print(json.dumps(answer), flush=True)
 
 
 def keep(machine: Machine, name: str, tags: Record, expires: float) -> None:

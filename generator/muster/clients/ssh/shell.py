@@ -74,13 +74,17 @@ class Shell(ABC):
             command.write(given)
             command.close_input()
             output = b"".join(command.output()).decode(errors="replace")
-            assert command.exit_code is not None
-            if command.exit_code == _SSH_FAILED or command.exit_code < 0:
-                raise TryAgain(f"the connection to {self.host} was lost. {command.errors}".strip())
-            if not command.began:
-                what = "`init`" if self._init else "the login shell"
-                raise InfrastructureError(Reason.PROVIDER, f"{what} failed on {self.host}: {command.errors}")
-            return Finished(command.exit_code, output, command.errors)
+            self.check_login(command)
+            return Finished(command.exit_code or 0, output, command.errors)
+
+    def check_login(self, ended: Command) -> None:
+        """Raises InfrastructureError if it was the connection or `init` that ended a command, and not its script."""
+        assert ended.exit_code is not None
+        if ended.exit_code == _SSH_FAILED or ended.exit_code < 0:
+            raise TryAgain(f"the connection to {self.host} was lost. {ended.errors}".strip())
+        if not ended.began:
+            what = "`init`" if self._init else "the login shell"
+            raise InfrastructureError(Reason.PROVIDER, f"{what} failed on {self.host}: {ended.errors}")
 
     def interact(self, script: str) -> int:
         """Runs a script that is attached to this process's terminal, and returns its exit code."""

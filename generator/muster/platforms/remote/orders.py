@@ -8,13 +8,12 @@ import shlex
 import zlib
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from muster import agent
 from muster.agent.boot import FIND_PYTHON
 from muster.agent.keeper import exit_codes
 from muster.agent.reasons import Reason, signal_of
-from muster.clients.ssh.shell import Finished
+from muster.clients.ssh.command import Command
 from muster.core.errors import InfrastructureError, TryAgain
 
 _MODULES = ("events", "follow", "process", "reasons", "receiver", "spec", "threads", "versions")
@@ -85,12 +84,9 @@ def last_words(errors: str) -> str:
     return "; ".join([line for line in errors.splitlines() if "Exited with exit code" not in line][-3:])
 
 
-def answer_of(finished: Finished, host: str) -> dict[str, Any]:
-    """Returns what a verb has answered. Raises InfrastructureError if it has failed."""
-    if unfit := why_unfit(finished.code, finished.errors, host):
-        raise InfrastructureError(Reason.PROVIDER, unfit)
-    if finished.code:
-        message = f"a command on {host} ended with {finished.code}: {last_words(finished.errors)}"
-        raise TryAgain(message) if signal_of(finished.code) else InfrastructureError(Reason.PROVIDER, message)
-    # A login shell's ~/.bash_logout may print something after it.
-    return dict(json.JSONDecoder().raw_decode(finished.output)[0]) if finished.output.startswith("{") else {}
+def failure_of(command: Command, host: str) -> InfrastructureError:
+    """Returns the error for a verb that has ended without an answer."""
+    if unfit := why_unfit(command.exit_code, command.errors, host):
+        return InfrastructureError(Reason.PROVIDER, unfit)
+    message = f"a command on {host} ended with {command.exit_code}: {last_words(command.errors)}"
+    return TryAgain(message) if signal_of(command.exit_code or 0) else InfrastructureError(Reason.PROVIDER, message)

@@ -173,7 +173,7 @@ class Leases:
 
     def give_up_on(self, pool: str, member: Member) -> None:
         _given_up.add((pool, member.name))
-        self._rack.shun(member.name, TryAgain(f"{member.name} stopped answering"), _RECENT)
+        self._rack.host(member.name).shun(TryAgain(f"{member.name} stopped answering"), _RECENT)
 
     def check(self, launch: Launch) -> None:
         states = self._rack.survey(hosts_of(launch.cell.node_type), at_most_old=_RECENT)
@@ -210,7 +210,7 @@ class Leases:
     def checks(self, node_types: Sequence[NodeType]) -> list[Diagnosis]:
         def examine(host: str) -> Diagnosis:
             try:
-                facts = self._rack.ask(host, "examine")
+                facts = self._rack.host(host).ask("examine")
             except InfrastructureError as error:
                 return Diagnosis(f"host {host}", False, str(error))
             state = self._rack.survey([host], at_most_old=0)[host]

@@ -119,6 +119,14 @@ def test_a_step_fails_the_script_whatever_that_returns(slurm):
     slurm.hosts.assert_nothing_left()
 
 
+def test_mpirun_and_srun_form_one_world(slurm):
+    program = "from mpi4py import MPI\nassert MPI.COMM_WORLD.allreduce(1) == 2\n"
+    body = "set -e; mpirun python sum.py; srun --mpi=pmi2 python sum.py"
+    slurm.with_python().write_script("-N2 --ntasks-per-node=1", body, {"sum.py": program}, checks={"world": "required"})
+    slurm.repo.muster("run")
+    assert slurm.repo.result()["checks"]["world"]["detail"] == "all 2 ranks were in one MPI group of 2"
+
+
 TRAPPING = """
 trap 'exit 0' TERM
 srun sh -c 'echo "waits on $(hostname)"; until [ -e /shared/open ]; do sleep .05; done' & wait
@@ -143,7 +151,7 @@ def test_a_trapped_cancel_is_a_cancel(slurm):
 
 
 def test_a_preempted_script_is_tried_again_and_a_lost_follower_does_not_count(slurm):
-    slurm.write_script("-N2", TRAPPING, infra_retries=1)
+    slurm.write_script("-N2", TRAPPING.replace("srun", REAL_SRUN), infra_retries=1)
     run = slurm.repo.start("run")
     run.wait_for_line("waits on", count=2)
     slurm.hosts.preempt()

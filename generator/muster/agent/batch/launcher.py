@@ -145,7 +145,7 @@ class BatchLauncher(Launcher):
             self._failure = f"the script {how_it_ended(exit_code)}" + (f", after {failures[0]}" if failures else "")
         elif failures:
             self._failure = f"the script exited with code 0, but {failures[0]}"
-        elif objection and objection.reason is Reason.EXIT_CODE:
+        elif isinstance(objection, Fault) and objection.reason is Reason.EXIT_CODE:
             self._failure = f"the script exited with code 0, but {objection.message}"
         elif objection:
             emit(objection)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import shlex
+import signal
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..events import Fault
+from ..events import Fault, Notice
 from ..process import exists
 from ..reasons import Reason, how_it_ended
 
@@ -35,8 +36,8 @@ class UnwrappedSteps:
     def environment(self) -> dict[str, str]:
         return {"SLURM_PROLOG": str(self._prolog)}
 
-    def objection(self) -> Fault | None:
-        """Returns what keeps a script that has just exited with 0 from passing, if anything."""
+    def objection(self) -> Fault | Notice | None:
+        """Returns what keeps a script that has just exited with 0 from passing, or else what is in doubt."""
         if not self._pids.exists():
             return None
         if any(exists(int(pid)) for pid in self._pids.read_text().split()):
@@ -54,4 +55,7 @@ class UnwrappedSteps:
         else:
             status = int(now[0])
             return Fault(Reason.EXIT_CODE, f"Slurm says that {_WHICH} {how_it_ended(status >> 8 or -(status & 127))}")
+        # That is how one of muster's own ends when it is cut off. Any exit code would have been higher.
+        if now and now[0] in (str(signal.SIGKILL.value), str(signal.SIGTERM.value)):
+            return Notice(f"muster cannot rule out that a signal killed {_WHICH}: {doubt}. {_FIX}")
         return Fault(Reason.UNPROVEN, f"muster cannot tell how {_WHICH} ended: {doubt}. {_FIX}")

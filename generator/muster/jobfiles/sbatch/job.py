@@ -21,6 +21,13 @@ _WHOLE_JOB_IN_CONTAINER = ("container", "container-image", "container-name")
 _SUITES_KEYS = {"nodes": "nodes", "timeout": "time"}
 
 
+class BatchJob(AgentJob):
+    """A batch script. With `--local` it is only a shell script, which finds no srun."""
+
+    def can_be_rehearsed(self) -> bool:
+        return False
+
+
 def read_batch_job(source: ForeignFile, of_node_type: Options, unset: Collection[str] = ()) -> Job | None:
     """Returns None if the file is no batch script. Raises BadInput.
 
@@ -56,7 +63,7 @@ def read_batch_job(source: ForeignFile, of_node_type: Options, unset: Collection
         notes.append(f"{source.file}: muster checks that the GPUs are there only if the node type has `gpus`.")
     role = Role(nodes.max, script=source.text, argv=[source.file, *source.defaults.get("args", ())])
     nodes = replace(nodes, request=_request(script, nodes, of_node_type, sets_nodes=bool(source.nodes)))
-    return Job(source.file, AgentJob((role,), launcher="batch", processes=1), nodes, settings, tuple(notes))
+    return Job(source.file, BatchJob((role,), launcher="batch", processes=1), nodes, settings, tuple(notes))
 
 
 def _request(script: BatchScript, nodes: Nodes, of_node_type: Options, *, sets_nodes: bool) -> tuple[str, ...]:

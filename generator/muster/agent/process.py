@@ -68,6 +68,10 @@ class Process:
             )
         background(self._pump, reading)
 
+    @property
+    def session(self) -> int:
+        return self._child.pid
+
     def wait(self) -> int:
         return self._child.wait()
 
@@ -152,6 +156,14 @@ def _has_mark(pid: str, entry: bytes, limit: bytes) -> bool:
         return True
     # A zombie has no environment, but keeps its limits.
     return limit in _read(pid, "limits") and b"\nState:\tZ" not in _read(pid, "status")
+
+
+def states_in_session(session: int) -> dict[int, str]:
+    """Returns the state, such as R, of each live process of a session. It also finds one that is amid an exec."""
+    fields = {int(pid): _read(pid, "stat").rpartition(b")")[2].split() for pid in os.listdir("/proc") if pid.isdigit()}
+    return {
+        pid: each[0].decode() for pid, each in fields.items() if each and int(each[3]) == session and each[0] != b"Z"
+    }
 
 
 def _read(pid: str, name: str) -> bytes:

@@ -58,13 +58,13 @@ class Wiring:
     """What a launcher attaches to a rank.
 
     The rank inherits `descriptors`, and may write to a `terminal`. `on_exit` hears first of all whether it has passed,
-    and its last lines. `on_return` gets its exit code before what it has left running is stopped.
+    and its last lines. `on_return` gets its exit code and its session, before what it has left running is stopped.
     """
 
     descriptors: Sequence[int] = ()
     terminal: bool = False
     on_exit: Callable[[bool, str], None] = lambda passed, tail: None
-    on_return: Callable[[int], None] = lambda exit_code: None
+    on_return: Callable[[int, int], None] = lambda exit_code, session: None
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class Rank:
     def _await_end(self) -> None:
         """Waits for the process, stops whatever it left running, and records how it ended."""
         code = self._process.wait()
-        self._on_return(code)
+        self._on_return(code, self._process.session)
         with self._inspecting:
             self.exit_code = code
             if not self._process.drain(1) or self._inspector.processes():

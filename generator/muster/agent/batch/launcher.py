@@ -9,10 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..events import Fault, LaunchBroke, Notice
-from ..inspection import RANK_MARK
 from ..launchers import Launcher
 from ..links import Message
-from ..process import marked
 from ..rank import Assignment, NodeContext, Rank, Wiring
 from ..reasons import Reason, how_it_ended
 from ..spec import BATCH_VARIABLES, NODE_MARK, Role
@@ -99,7 +97,6 @@ class BatchLauncher(Launcher):
             self._context.recorder.emit(Notice(_NOT_SHARED))
         context, folder = under_alias(self._context, None), self._context.layout.scratch / "batch"
         folder.mkdir()
-        self._hooks_folder = str(context.layout.scratch / "ranks" / _NAME)
         self._steps = StepWatch(folder)
         if not self._steps.can_watch():
             self._give_up("a batch script needs a `workdir` in which programs can be run, and this one is `noexec`")
@@ -131,13 +128,13 @@ class BatchLauncher(Launcher):
         interpreter = os.fsdecode(text.partition(b"\n")[0][2:]).strip().split(None, 1)
         return [*interpreter, str(path), *arguments]
 
-    def _judge(self, exit_code: int) -> None:
+    def _judge(self, exit_code: int, session: int) -> None:
         """Notes why the script fails, while the steps that it left are still there, and then lets the others end."""
         ended, emit = time.time(), self._context.recorder.emit
         if self._closed:
             return
+        steps = self._steps.settled_steps(session)
         objection = None if exit_code else self._unwrapped.objection()
-        steps = self._steps.settled_steps(lambda: marked(RANK_MARK, self._hooks_folder))
         failures, notes = judge_steps(steps, ended, script_passed=not exit_code)
         for note in notes + failures[1:10]:
             emit(Notice(note))

@@ -7,11 +7,11 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..process import exists
+from ..process import exists, states_in_session
 from ..reasons import how_it_ended
 from ..scripts import script
 from ..threads import wait_until
@@ -20,6 +20,7 @@ from ..threads import wait_until
 _SERVER = re.compile(r"\bray +start\b|\bdask[ -](cuda[ -])?(scheduler|worker)\b")
 _MAY_FAIL = "If that is as meant, put MUSTER_STEP_MAY_FAIL=1 before the srun, or into the suite's `env`"
 _LONGEST_COMMAND = 120
+_SECONDS_TO_COME_TO_REST = 10
 
 
 @dataclass(frozen=True)
@@ -70,20 +71,18 @@ class StepWatch:
         self._start_up.write_text(f'{restore}\n[ "${{PATH%%:*}}" = {programs} ] || PATH={programs}:$PATH\n')
         return {"PATH": f"{self.programs}:{env.get('PATH', os.defpath)}", "BASH_ENV": str(self._start_up)}
 
-    def settled_steps(self, processes: Callable[[], list[int]]) -> list[Step]:
+    def settled_steps(self, session: int) -> list[Step]:
         """Returns the steps of a script that has just ended, which may have started or stopped one in its last line."""
-        if not wait_until(lambda: not processes(), 1):
-            wait_until(lambda: {*filter(self._is_wrapper, processes())} <= {each.pid for each in self._steps()}, 10)
+
+        def all_at_rest() -> bool:
+            return not {"R", "D"} & {*states_in_session(session).values()}
+
+        if not wait_until(lambda: not states_in_session(session), 1):
+            wait_until(all_at_rest, _SECONDS_TO_COME_TO_REST)
         return self._steps()
 
     def _steps(self) -> list[Step]:
         return [Step(**json.loads(path.read_bytes())) for path in sorted(self._records.glob("*.json"))]
-
-    def _is_wrapper(self, pid: int) -> bool:
-        try:
-            return Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[2:3] == [os.fsencode(self._wrapper)]
-        except OSError:
-            return False
 
 
 def judge_steps(steps: Sequence[Step], script_ended: float, script_passed: bool) -> tuple[list[str], list[str]]:

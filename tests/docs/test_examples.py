@@ -97,6 +97,8 @@ def complete_suite(suite, project, text):
         matrix.setdefault("job", "job.yml")
     jobs = [each for entry in [matrix, *listed(matrix.get("include", []))] for each in listed(entry.get("job", []))]
     for file in jobs:
+        if file.endswith(".sbatch"):
+            stand_in(project, file, "#!/bin/bash\n#SBATCH --nodes=4\nsrun true\n")
         stand_in(project, file, MANIFEST if foreign else {"image": "i", "run": "true"})
     for file in listed(defaults.get("with", [])):
         stand_in(project, file, {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "beside"}})

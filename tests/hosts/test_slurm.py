@@ -135,3 +135,15 @@ def test_lightning_and_jax_do_not_take_slurms_tasks_for_the_ranks(site):
     site.repo.write({"look.py": LIGHTNING_AND_JAX})
 
     site.with_python().write_job(run="python look.py", nodes=1).muster("run")
+
+
+def test_a_longer_jobs_files_go_before_its_allocation_since_slurm_would_cut_their_removal_short(site):
+    """A `chmod` that takes longer than the lab's KillWait stands for a large folder on a network's file system."""
+    slow = '#!/bin/sh\nsleep 6; exec /usr/bin/chmod "$@"\n'
+    (site.hosts.shared / "chmod").write_text(slow)
+    (site.hosts.shared / "chmod").chmod(0o755)
+    site.cluster["init"] = "PATH=/shared:$PATH"
+
+    site.write_job(run="mkdir -p locked/in; /usr/bin/chmod a-w locked; sleep 2", nodes=1).muster("run")
+
+    site.hosts.assert_nothing_left()

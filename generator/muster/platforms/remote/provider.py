@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from muster.core.errors import BadInput
-from muster.core.ownership import Owner, Tags
+from muster.core.ownership import JOB, Owner, Tags
 from muster.model.backend import Backend, Launch, Placement
 from muster.model.config import NodeType
 from muster.model.job import Workload
@@ -24,7 +25,8 @@ class RemoteAccess:
         self._site = site
 
     def find(self, tags: Tags) -> list[Owned]:
-        return [Owned("job", job.name, job.tags, handle=job) for job in self._site.jobs(tags)]
+        jobs = (replace(job, with_pool=JOB not in tags) for job in self._site.jobs(tags))
+        return [Owned("job", job.name, job.tags, handle=job) for job in jobs]
 
     def begin_delete(self, owned: Owned) -> None:
         self._site.remove(owned.handle)

@@ -38,6 +38,8 @@ class ListedJob:
     pool: str
     name: str
     tags: Tags
+    # Whether it was looked for by its lane or its run. Whoever deletes it then has no more use for its pool.
+    with_pool: bool = False
 
 
 class Site(Pools, Protocol):

@@ -31,7 +31,7 @@ from muster.platforms.slurm import states, submission
 from muster.platforms.slurm.queue import PLAIN_COMMANDS, Allocation, Queue, Rejected
 
 # How old a listing may be: at least, at most, and as a share of the time that a pool has waited.
-_FRESH, _OLDEST, _SHARE_OF_WAIT = 0.2, 20.0, 1 / 8
+_FRESH, _OLDEST, _SHARE_OF_WAIT = 0.1, 20.0, 1 / 8
 # Until a job's nodes have cleaned up, Slurm does not say why it ended.
 _SECONDS_TO_COMPLETE = 45
 _ABOVE_THE_PARTITION = ("PartitionConfig", "PartitionTimeLimit")
@@ -149,8 +149,11 @@ class Allocations:
 
     def _cancel(self, job_id: str) -> None:
         # Without the filter, an operator's account could cancel another user's job that has got the id since.
+        cancel = f'scancel --user="$(id -un)" {job_id} || exit'
+        # Most jobs are gone in a moment, and the deletion's own pauses are longer.
+        is_listed = f"squeue --noheader --jobs={job_id} 2>/dev/null | grep -q ."
         try:
-            self._queue.change(f'scancel --user="$(id -un)" {job_id}')
+            self._queue.change(f"{cancel}\nfor pause in 0.05 0.1 0.1; do {is_listed} || break; sleep $pause; done")
         except Rejected as error:
             if not re.search("Invalid job id|already complet", str(error)):
                 raise
@@ -233,11 +236,15 @@ class Allocations:
                 self._queue.change(f"scontrol update JobId={allocation.id} TimeMin=1 TimeLimit-={int(spare // 60)}")
 
     def remove(self, job: ListedJob) -> None:
-        allocation = self._queue.pool(job.pool, at_most_old=_FRESH)
+        allocation = self._queue.pool(job.pool, at_most_old=math.inf if job.with_pool else _FRESH)
+        if job.with_pool:
+            if allocation:
+                self._cancel(allocation.id)
+            return
         if allocation and allocation.state == "RUNNING" and (nodes := self._live_nodes(allocation)):
             script = _step(allocation, nodes, orders.verb_script(self.workdir))
             try:
-                self._queue.run(script, orders.order("remove_job", name=job.pool, job_name=job.name), silence=30)
+                self._queue.run(script, orders.order("remove_job", name=job.pool, job_name=job.name), silence=100)
             except InfrastructureError as error:
                 # An allocation that ends takes its jobs along.
                 if (now := self._queue.pool(job.pool, at_most_old=0)) and now.state == "RUNNING":

@@ -35,6 +35,8 @@ from muster.verdict.junit import read_gathered
 
 # Failures that another try would only repeat.
 _SAME_NEXT_TIME = (Reason.VERSION_MISMATCH, Reason.NO_TESTS, Reason.WRONG_CODE, Reason.RANKS_APART, Reason.UNPROVEN)
+# What a job makes in this time is as quickly removed.
+_SECONDS_OF_FEW_FILES = 2
 
 
 def wait_for_jobs(run: LaneRun) -> None:
@@ -52,6 +54,22 @@ def wait_for_jobs(run: LaneRun) -> None:
         show_cell(result)
         if run.remaining():
             _make_room_for_next_job(run, cell, job, unfit)
+        elif run.lane.node_type.reserved and not unfit:
+            _clear_before_release(run, cell, job, result)
+
+
+def _clear_before_release(run: LaneRun, cell: Cell, job: str, result: CellResult) -> None:
+    """Deletes the last job while the lane still has the nodes, since a scheduler leaves only seconds for its files."""
+    is_kept = _is_to_be_kept(cell, result.reason)
+    if not is_kept and sum(result.seconds.values()) - result.seconds.get("pool", 0) > _SECONDS_OF_FEW_FILES:
+        try:
+            delete_job(run.access_for(cell), job, wait=False)
+        except InfrastructureError as error:
+            console.warning(f"the job's files may stay on its nodes: {error}")
+
+
+def _is_to_be_kept(cell: Cell, reason: Reason) -> bool:
+    return bool(cell.job.settings.keep) and reason.outcome in (Outcome.FAILED, Outcome.TIMED_OUT)
 
 
 def _run_to_result(run: LaneRun, cell: Cell) -> tuple[CellResult, str, bool]:
@@ -176,7 +194,7 @@ def _make_room_for_next_job(run: LaneRun, cell: Cell, job: str, unfit: bool) -> 
 def _keep_if_asked(run: LaneRun, cell: Cell, verdict: Verdict) -> Verdict:
     """Holds a failed job's nodes if `keep` is set, and adds a note on that to the verdict."""
     keep, context = cell.job.settings.keep, run.state.context
-    if not keep or verdict.cause.reason.outcome not in (Outcome.FAILED, Outcome.TIMED_OUT):
+    if not _is_to_be_kept(cell, verdict.cause.reason):
         return verdict
     if len(run.remaining()) > 1:
         note = "its nodes were not kept, as the lane's next cell needs them; run it alone to keep them"

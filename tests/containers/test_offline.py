@@ -9,7 +9,7 @@ import yaml
 
 from muster.agent.containers.arguments import refusals
 from muster.agent.containers.docker import Docker, Podman
-from muster.agent.containers.engine import Container
+from muster.agent.containers.engine import Container, fault_of_early_end
 from muster.agent.containers.gpus import AMD, NVIDIA, Gpu, visible_gpus
 from muster.platforms.local.containers.layout import share_out
 from tests.containers.conftest import write_config
@@ -182,3 +182,15 @@ def test_the_options_that_hand_over_gpus(engine, gpus, options):
     command = engine.run_command(replace(CONTAINER, gpus=gpus))
     assert [word for word in command if word.startswith(("--gpus", "--device", "--group-add=k", "--env"))] == options
     assert "--network=host" in command
+
+
+@pytest.mark.parametrize(
+    ("said", "reason"),
+    [
+        ('docker: error during connect: Post "http://docker.sock/v1.41/containers/0e24/start": EOF.', "node-lost"),
+        ("docker: Cannot connect to the Docker daemon at unix:///run/docker.sock.", "node-lost"),
+        ("docker: Error response from daemon: could not select device driver", "provider"),
+    ],
+)
+def test_a_container_that_did_not_start_is_worth_another_try_only_if_the_engine_went_away(said, reason):
+    assert fault_of_early_end(0, "image", 125, said).reason == reason

@@ -19,16 +19,13 @@ from ..events import Event, Notice, Waiting
 from ..reasons import Reason
 from ..threads import wait_until
 from .arguments import asks_for_gpus, options_in
-from .engine import Container, EngineError, Labelled, Mount
+from .engine import DAEMON_IS_AWAY, Container, EngineError, Labelled, Mount
 from .gpus import NVIDIA, Gpu, amd_devices, groups_of
 from .logins import Auths, store_for_docker, store_for_podman
 
 NAMES = ("docker", "podman")
 _SECONDS_TO_ANSWER = 120
 _NETWORK_TRIES = 10
-_DAEMON_IS_AWAY = re.compile(
-    r"(cannot|failed to) connect to|error during connect|connection reset|\bEOF\b", re.IGNORECASE
-)
 
 
 class Docker:
@@ -183,7 +180,7 @@ class Docker:
 
     def _refusal(self, done: subprocess.CompletedProcess[str]) -> EngineError:
         words = " ".join(word for word in done.args[:3] if not word.startswith("-"))
-        reason = Reason.UNREACHABLE if _DAEMON_IS_AWAY.search(done.stderr) else Reason.PROVIDER
+        reason = Reason.UNREACHABLE if DAEMON_IS_AWAY.search(done.stderr) else Reason.PROVIDER
         return EngineError(f"`{words}` failed: {_complaint(done)}", reason)
 
 

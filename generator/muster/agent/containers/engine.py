@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,9 @@ from .logins import Auths
 
 # Where a container sees the folder that a job's nodes share.
 SHARED = "/muster-shared"
+DAEMON_IS_AWAY = re.compile(
+    r"(cannot|failed to) connect to|error during connect|connection reset|\bEOF\b", re.IGNORECASE
+)
 _NO_SHELL = ('"sh": executable file not found', "`sh` not found")
 _OTHER_PROCESSOR = "exec format error"
 # {what an engine says, in lower case: what to do about it}
@@ -113,7 +117,7 @@ def fault_of_early_end(node: int, image: str, exit_code: int, output: str, *, be
     last_line = "".join([line for line in output.splitlines() if line.strip() and "--help" not in line][-1:]).rstrip(
         "."
     )
-    if began and exit_code == 125:
+    if exit_code == 125 and (began or DAEMON_IS_AWAY.search(output)):
         reason, message = Reason.NODE_LOST, f"the engine lost the container of node {node}: {last_line}"
     elif NO_PYTHON in output:
         reason, message = Reason.IMAGE_UNFIT, f"image {image} has no Python 3.9 or later on its PATH, for this user"

@@ -14,7 +14,7 @@ from ..follow import Manifest, encode, follow
 from ..process import mark_descendants
 from ..receiver import receive, say
 from ..threads import background, wait_until
-from .exit_codes import ENDINGS, NO_KEEPER, RELEASED
+from .exit_codes import ENDINGS, NO_KEEPER, NO_KEEPER_YET, RELEASED
 from .folders import POOL_MARK, JobFolder, Machine, PoolFolder, Record, Trouble
 
 _HEARTBEAT_SECONDS = 1
@@ -30,8 +30,10 @@ def attach(
     """
     pool = machine.pool(name)
     machine.check_workdir()
+    if patience and not _wait_aloud(pool.bell.exists, patience):
+        sys.exit(NO_KEEPER_YET)
     # A keeper opens its bell as soon as it has made it.
-    if not (_wait_aloud(pool.bell.exists, patience) and wait_until(pool.ring, 0.5)):
+    if not wait_until(pool.ring, 0.5):
         # A killed keeper leaves its folder, which only a restart or a deletion takes away.
         was_deleted = age is not None and not pool.path.exists() and _seconds_since_restart() > age
         _remove_if_orphaned(pool)

@@ -21,8 +21,8 @@ from muster.platforms.remote.site import Member, Site
 from muster.platforms.streaming.connection import NodeConnection, Relay
 from muster.platforms.streaming.threads import ObserverThreads
 
-# A scheduler's prolog can hold up the keepers, which then start together.
-_SECONDS_FOR_KEEPERS, _SECONDS_FOR_LAST_KEEPER = 60, 15
+# A scheduler's prolog can hold up the keepers, which then start together. A node waits for its own in turns.
+_SECONDS_OF_A_TURN, _MOST_TURNS = 10, 6
 _ENDINGS = {
     exit_codes.ENDINGS[exit_codes.RELEASED]: (Reason.CANCELLED, "the pool was deleted while the job ran on {}"),
     exit_codes.ENDINGS[exit_codes.EXPIRED]: (Reason.NODE_LOST, "the pool expired before {} had handed in its files"),
@@ -49,6 +49,7 @@ class MemberConnection(NodeConnection):
     ) -> None:
         self._site, self._pool, self.member = site, pool, members[node]
         self.fault: Fault | None = None
+        self._turns_left = _MOST_TURNS if site.keepers_lag else 0
         spec = replace(launch.spec, position=NodePosition(node, self.member.address, members[0].address))
         if spec.leaves_size_open:
             spec = replace(spec, min_nodes=len(members), max_nodes=len(members))
@@ -78,10 +79,11 @@ class MemberConnection(NodeConnection):
                 raise
 
     def _seconds_for_keeper(self) -> float:
-        if not self._site.keepers_lag or self._threads.offsets(self.node):
+        if self._threads.offsets(self.node):
             return 0
-        others_run = any(self._threads.offsets(node) for node in range(self._nodes))
-        return _SECONDS_FOR_LAST_KEEPER if others_run else _SECONDS_FOR_KEEPERS
+        if any(self._threads.offsets(node) for node in range(self._nodes)):
+            self._turns_left = min(self._turns_left, 1)
+        return _SECONDS_OF_A_TURN if self._turns_left else 0
 
     def _age_of_new_pool(self) -> float | None:
         """Returns the age of the run, if this node has just had a keeper, to which no job has come."""
@@ -94,6 +96,8 @@ class MemberConnection(NodeConnection):
         name = self.member.name
         if command.began and (unfit := orders.why_unfit(command.exit_code, command.errors, name)):
             self.fault = Fault(Reason.PROVIDER, unfit)
+        elif command.exit_code == exit_codes.NO_KEEPER_YET:
+            self._turns_left -= 1
         elif command.exit_code in _ENDINGS:
             reason, message = _ENDINGS[command.exit_code]
             self.fault = Fault(reason, message.format(name))

@@ -16,9 +16,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from muster.agent.containers.docker import Docker, open_engine
-from muster.agent.containers.engine import Container, EngineError, fault_of_early_end
+from muster.agent.containers.engine import DAEMON_IS_AWAY, Container, EngineError, fault_of_early_end
 from muster.agent.containers.logins import read_object
 from muster.agent.events import Event, Fault, Waiting
+from muster.agent.reasons import Reason
 from muster.agent.spec import NODE_MARK, NodePosition, Spec
 from muster.core.threads import side_by_side
 from muster.platforms.local.containers.order import Order, end_of, news_of
@@ -42,11 +43,23 @@ class Starter:
             if len(hosts) < len(containers):
                 raise EngineError(f"a network of {engine.name} has addresses for only {len(hosts)} nodes")
         except EngineError as error:
+            reason = Reason.NODE_LOST if self._engine_went_away(error) else error.reason
             for node in range(len(containers)):
-                self._end(Fault(error.reason, str(error), node, gone=True))
+                self._end(Fault(reason, str(error), node, gone=True))
             return
         placed = [replace(each, image=image, hosts=hosts) for each in containers]
         side_by_side(lambda node: self._run_node(engine, node, placed[node]), range(len(placed)))
+
+    def _engine_went_away(self, error: EngineError) -> bool:
+        """Says whether the engine, which has just answered muster, is restarting. Another try may then pass."""
+        if error.reason is not Reason.IMAGE_PULL:
+            return bool(DAEMON_IS_AWAY.search(str(error)))
+        # Those words could be about the registry.
+        try:
+            open_engine(self._order.program)
+        except EngineError:
+            return True
+        return False
 
     def _fetch(self, engine: Docker, image: str) -> str:
         # If muster is there, it has given up long before.

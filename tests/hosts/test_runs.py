@@ -8,6 +8,7 @@ import pytest
 from tests.hosts.sites import GATED, host_of, only
 from tests.mpi import libraries
 from tests.running.test_fixtures import TESTS as TESTS_WITH_FIXTURES
+from tests.support.tools import WHEELHOUSE
 
 LITTER = """
     echo "on $(hostname) with $TOKEN" | tee $MUSTER_OUTPUT/said
@@ -136,3 +137,27 @@ def test_a_large_checkout_is_passed_on_between_the_nodes(site):
     assert listeners == 2, "node 0's hub, and the node that shares"
     assert {site.log(rank).split()[0] for rank in range(3)} == {str(9 << 20)}
     site.assert_nothing_left()
+
+
+@only("ssh")
+@pytest.mark.parametrize("key", ["setup", "run"])
+def test_pip_never_installs_into_the_hosts_own_python(site, key):
+    site.hosts.run("n0", f"{sys.executable} -m venv --without-pip own")
+    site.cluster["init"] = "source own/bin/activate"
+    install = f"pip install --quiet --no-index --no-deps --find-links {WHEELHOUSE} iniconfig"
+    use = "python -c 'import iniconfig'"
+
+    site.write_job(**{"run": use, key: f"{install}; {use}"}, nodes=1).muster("run")
+
+    assert site.hosts.run("n0", "ls own/lib/*/site-packages") == ""
+
+
+@only("ssh")
+def test_an_old_copy_of_the_project_on_a_host_fails_the_code_check(site):
+    site.hosts.run("n0", "mkdir -p old/trainer; echo 'rate = 1' > old/trainer/__init__.py")
+    site.cluster["init"] = "export PYTHONPATH=~/old"
+    site.repo.write({"src/trainer/__init__.py": "rate = 2\n"})
+
+    site.write_job(run="python3 -c 'import trainer'", nodes=1).muster("run", code=1)
+
+    assert site.outcome() == ("failed", "wrong-code")

@@ -15,7 +15,7 @@ from .threads import background
 
 _MOUNTED_DRIVER = {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64", "PATH": "/usr/local/nvidia/bin"}
 GPU_ADVICE = (
-    "On Kubernetes, the usual cures are `pod: {runtimeClassName: nvidia}`, and a driver and device plugin on the node"
+    "Check the node's driver. On Kubernetes, the usual cures are `pod: {runtimeClassName: nvidia}`, and a device plugin"
 )
 _SELECTORS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # Without persistence mode, a driver takes several seconds for each GPU.

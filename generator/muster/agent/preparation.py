@@ -80,10 +80,10 @@ class Preparation:
         spec = self._spec
         self.sources = CheckoutIndex(self._layout, spec)
         self._start_forward_compatibility()
-        layered = spec.host_checkout is not None and self._has_wanted_python()
+        layered = (spec.host_checkout is not None or spec.borrowed) and self._has_wanted_python()
         if spec.python and not layered:
             self._make_fresh_environment(spec.python)
-        elif spec.packages or (spec.setup and (layered or self._is_read_only() or self._pip_would_refuse(spec.setup))):
+        elif spec.packages or self._installs_by_itself(layered):
             self._make_layer()
         if spec.setup:
             self._run_keeping_exports("`setup`", spec.setup)
@@ -121,6 +121,16 @@ class Preparation:
         """
         if self._spec.gpus and self.env.get("_CUDA_COMPAT_PATH") and os.path.isfile(self.env.get("ENV", "")):
             self._run_keeping_exports("the image's check of CUDA's compatibility", 'set +eu; . "$ENV"; true')
+
+    def _installs_by_itself(self, layered: bool) -> bool:
+        """Says whether the job's own lines may install into a Python that they must not, or cannot, change."""
+        setup = self._spec.setup
+        if setup and (layered or self._is_read_only() or self._pip_would_refuse(setup)):
+            return True
+        return self._spec.borrowed and self._command().installs
+
+    def _command(self) -> _CommandText:
+        return _CommandText(self._spec.role(), self.env, self.workdir / self._spec.working_directory)
 
     def _is_read_only(self) -> bool:
         """Says whether `setup` could install nothing into the node's Python, and does not install for the user."""
@@ -203,7 +213,7 @@ class Preparation:
         This only saves time: the Pythons that the ranks really run decide the check.
         """
         role, python = self._spec.role(), self._default_python()
-        command = _CommandText(role, self.env, self.workdir / self._spec.working_directory)
+        command = self._command()
         switches = command.switches
         self._recorder.emit(NodeReady(self._node, python, switches, command.hides))
         # A script may yet get a package that is missing now, in a way that cannot be read from it.
@@ -266,6 +276,10 @@ class _CommandText:
     def switches(self) -> bool:
         """Says whether its Python or packages may differ from the node's. A false alarm only puts the check off."""
         return bool(_SWITCHES.search(self._text)) or "PYTHONPATH=" in self._text
+
+    @property
+    def installs(self) -> bool:
+        return bool(re.search(r"\bpip[\d.]* +install\b", self._text))
 
     @property
     def hides(self) -> bool:

@@ -103,7 +103,7 @@ class Rank:
         self._stack = ""
         self._finalizing = False
         self._inspecting = threading.Lock()
-        self._oom_kills = _oom_kills()
+        self._oom_kills = oom_kills()
         name = assignment.name or f"rank-{self.number}.{assignment.serial}"
         self._inspector = Inspector(context.layout, context.spec, name)
         self._witness = Witness(context.layout, context.spec, context.sources, name, context.driver_cuda)
@@ -208,7 +208,7 @@ class Rank:
                 stopped=self.stopped,
                 stack=self._stack,
                 unmeasured=self._inspector.unmeasured(),
-                out_of_memory=killed and _oom_kills() > self._oom_kills,
+                out_of_memory=killed and oom_kills() > self._oom_kills,
                 finalizing=self._finalizing,
             )
         )
@@ -219,10 +219,15 @@ class Rank:
         self._context.tell({**message, "rank": self.number, "group": self.group})
 
 
-def _oom_kills() -> int:
+def oom_kills(root: Path = Path("/")) -> int:
     """Returns how many processes of this cgroup the kernel has killed for lack of memory."""
-    for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
-        with contextlib.suppress(OSError):
-            if count := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):
-                return int(count[1])
+    with contextlib.suppress(OSError):
+        groups = dict(re.findall(r"^\d+:([^:]*):/(.*)", (root / "proc/self/cgroup").read_text(), re.MULTILINE))
+        top, own, name = root / "sys/fs/cgroup", groups.get("", ""), "memory.events"
+        if "memory" in groups:
+            top, own, name = top / "memory", groups["memory"], "memory.oom_control"
+        # A container may see its own cgroup as the top one, and not every cgroup counts memory.
+        for group in (Path(own), *Path(own).parents):
+            if (file := top / group / name).exists():
+                return sum(map(int, re.findall(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE)))
     return 0

@@ -108,6 +108,8 @@ class Spec:
     host_checkout: str | None = None
     # The node's user is not the one that its image was made for: if its Python cannot be written to, use a layer too.
     may_be_read_only: bool = False
+    # On another machine, and in no image: its Python is not the job's to change, nor is a copy of the project there.
+    borrowed: bool = False
     # Folders that are mounted into the node, and so no part of its image.
     mounts: list[str] = field(default_factory=list)
     versions: list[WantedVersion] = field(default_factory=list)

@@ -180,7 +180,7 @@ class CheckoutIndex:
             return "it is compiled or packed, and cannot be compared"
         if began <= changed < ready:
             return "`setup` or `packages` supplied it"
-        if changed < began and self._spec.host_checkout is None and not brought_in:
+        if changed < began and self._spec.host_checkout is None and not (brought_in or self._spec.borrowed):
             return "the image supplied it"
         if _STAMPED.fullmatch(path.name):
             return "a build may have stamped it"

@@ -16,7 +16,7 @@ from muster.core.ownership import Owner
 from muster.core.secrets import read_secrets, unset_secrets, where_secrets_are
 from muster.model.backend import Launch, Placement
 from muster.model.plan import Cell, Lane
-from muster.model.registry import known
+from muster.model.registry import known, runs_images
 from muster.plan import worst_case
 from muster.verdict.expect import asks_anything
 
@@ -90,6 +90,7 @@ def agent_spec(cell: Cell, token: str, root: Path) -> Spec:
         pre=settings.pre,
         host_checkout=str(root) if on_this_machine else None,
         may_be_read_only=in_container,
+        borrowed=not (on_this_machine or runs_images(cell.cluster, cell.node_type)),
         mounts=list(settings.options.get("mounts", ())),
         versions=[] if settings.checks.get("versions") == "off" else _versions(cell),
         gpus=cell.gpus if asks_driver and settings.checks.get("devices") != "off" else None,

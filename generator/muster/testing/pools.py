@@ -175,6 +175,8 @@ class Pool:
                 f"expect.metrics: {names}: a baseline belongs to a cell of a suite, and a test's job is none; "
                 "use `min` and `max`, or compare `result.metrics` in the test"
             )
+        if cell.job.nodes.request:
+            raise BadInput(f"{file} says which nodes to ask for, and this pool has its own; run it as a suite's job")
         cell = replace(cell, id=f"job-{next(self._job_numbers)}")
         if runs_on_runner(cell):
             self._uses_this_machine = True

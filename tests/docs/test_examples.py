@@ -82,6 +82,8 @@ def completed(block, config, project):
             node_types[name] = from_other_blocks(block, "node-types")[name]
     for name in {each["cluster"] for each in node_types.values()} - {"local", *clusters}:
         clusters[name] = from_other_blocks(block, "clusters")[name]
+    for file in filter(None, (each.get("known-hosts") for each in clusters.values())):
+        stand_in(project, file, "")
     if "muster.images." in text and "images" not in config:
         config["images"] = from_other_blocks(block, "images")
     for build in config.get("images", {}).get("build", {}).values():

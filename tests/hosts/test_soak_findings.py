@@ -66,8 +66,9 @@ def test_a_host_that_was_given_up_and_comes_back_is_cleared(site, tmp_path, monk
     pool = lane.pool.request.name
     lane.pools.give_up_on(pool, lane.pools.members(pool)[1])
     site.hosts.reboot("n1")
-    lane.remove(wait=False)
-    wait_for(lambda: lane.pools.find(lane.run_tags) or not site.leftovers_but_logins())
+    assert site.hosts.run("n1", "ls /var/tmp") == f"{pool}.n1\n"
+    # The first question may still go to the connection that the reboot has ended.
+    wait_for(lambda: all(line.passed for line in lane.reopen().provider.checks([lane.shape.node_type])))
 
     assert lane.remove(seconds=30) == "deleted"
 

@@ -46,6 +46,7 @@ GROUPS = {
         "libnftnl11 libseccomp2 libslirp0 libsubid4 libxtables12 libyajl2",
         programs="",
     ),
+    "apptainer": Group(conda="apptainer=1.4", programs=""),
     # MPICH is in .venv.
     "openmpi4": Group(conda="openmpi=4.1", programs=""),
     "openmpi5": Group(conda="openmpi=5.0", programs=""),

@@ -11,6 +11,9 @@ from .spec import Layout
 ROOT = "/muster"
 LAYOUT = Layout(Path(ROOT))
 NO_PYTHON = "muster: there is no Python 3.9 or later on the PATH"
+# For `job shell`: runs its arguments with the variables in the file $0, and what to run if the user names nothing.
+ENTER = 'if [ -r "$0" ]; then . "$0"; fi; exec "$@"'
+SOME_SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash; exec sh")
 
 # Sets $python. Kubernetes rewrites "$(" and "$$" in a container's command, so neither is used.
 FIND_PYTHON = f"""\

@@ -1,4 +1,4 @@
-"""The agent's command line has two verbs: `run` runs the node's part of a job, and `follow` streams its files."""
+"""The agent's verbs: `run` runs the node's part of a job, `contain` does so in a container, `follow` streams files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .spec import NODE_MARK, Layout, Spec
 
 
 def main(verb: str, root: str) -> int:
-    return {"run": _run, "follow": _follow}[verb](Layout(Path(root).resolve()))
+    return {"run": _run, "contain": _contain, "follow": _follow}[verb](Layout(Path(root).resolve()))
 
 
 def _run(layout: Layout) -> int:
@@ -19,6 +19,14 @@ def _run(layout: Layout) -> int:
 
     mark_descendants(NODE_MARK, str(layout.root))
     return NodeAgent(layout, Spec.from_json(layout.spec.read_bytes())).run()
+
+
+def _contain(layout: Layout) -> int:
+    from .containers.starter import Starter
+    from .keeper.folders import JobFolder
+
+    Starter(JobFolder(layout.root)).run()
+    return 0
 
 
 def _follow(layout: Layout) -> int:

@@ -1,10 +1,10 @@
-"""Reads a node type's `container-args` for Docker and podman, and finds what muster cannot allow in them."""
+"""Reads a node type's `container-args` for an engine, and finds what muster cannot allow in them."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..boot import ROOT
@@ -22,11 +22,24 @@ _REFUSED = {
     "it would hand the runner's secrets to the job": ("env-host",),
     "it could mount the engine's socket, which gives a job the whole machine": ("volumes-from", "use-api-socket"),
 }
+_APPTAINERS_SHORT = {"B": "bind", "H": "home", "n": "net", "p": "pid", "C": "containall", "c": "contain"}
+_REFUSED_OF_APPTAINER = {
+    "the nodes reach each other by the machine's own network": ("net", "network", "network-args", "netns-path"),
+    "muster gives the job a home and a /tmp of its own, and finds its processes among the machine's": (
+        *("home", "pid", "containall", "compat"),
+    ),
+}
+_REFUSED_OF_PYXIS = {
+    "muster sets it, to start and remove the container": (
+        *("container-image", "container-name", "container-workdir", "container-entrypoint"),
+    ),
+    "the nodes reach each other by the machine's own network": ("container-unshare",),
+}
 _SOCKET_NAME = re.compile(r"(docker|podman|containerd)[\w.-]*\.sock$")
 _USUAL_SOCKETS = ("docker.sock", "podman/podman.sock", "containerd/containerd.sock")
 
 
-def options_in(arguments: Sequence[str]) -> list[tuple[str, str]]:
+def options_in(arguments: Sequence[str], short: Mapping[str, str] = _SHORT) -> list[tuple[str, str]]:
     """Returns each option's long name and its value, which may be empty. A stray word has an empty name."""
     found: list[tuple[str, str]] = []
     wants_value = False
@@ -38,31 +51,37 @@ def options_in(arguments: Sequence[str]) -> list[tuple[str, str]]:
             found.append((name, value))
             wants_value = not equals
         elif re.match(r"-[A-Za-z]", word):
-            found.append((_SHORT.get(word[1], word[1]), word[2:].removeprefix("=")))
+            found.append((short.get(word[1], word[1]), word[2:].removeprefix("=")))
             wants_value = len(word) == 2
         else:
             found.append(("", word))
     return found
 
 
-def refusals(arguments: Sequence[str], *, shares_gpus: bool) -> Iterator[str]:
+def refusals(arguments: Sequence[str], *, shares_gpus: bool, engine: str = "docker") -> Iterator[str]:
     """Yields a sentence for each argument that cannot be allowed. `shares_gpus` says that muster hands out the GPUs."""
     for word in arguments:
         if re.match(r"--?[\w-]+\s", word):
             yield f"`{word}` has to be two items of the list, or have `=` in place of its space"
             return
-    for name, value in options_in(arguments):
-        reasons = [why for why, names in _REFUSED.items() if name in names]
+    is_apptainer = engine in ("apptainer", "singularity")
+    refused = _REFUSED_OF_APPTAINER if is_apptainer else _REFUSED_OF_PYXIS if engine == "pyxis" else _REFUSED
+    for name, value in options_in(arguments, _APPTAINERS_SHORT if is_apptainer else _SHORT):
+        reasons = [why for why, names in refused.items() if name in names]
         if not name:
             yield f"`{value}` is no option; the image and the command come from the job"
         elif reasons:
             yield f"leave out `--{name}`: {reasons[0]}"
+        elif engine == "pyxis" and not name.startswith(("container-", "no-container-")):
+            yield f"leave out `--{name}`: it is no option of pyxis. Those of Slurm go into `sbatch-args`"
         elif name == "label" and value.startswith("muster-"):
             yield f"leave out the label `{value}`: muster finds its containers by such labels"
         elif shares_gpus and _gives_gpus(name, value):
             yield f"leave out `--{name} {value}`: it would undo each node's share of the GPUs, which `gpus` gives it"
-        elif name in ("volume", "mount") and (why := mount_refusal(*_ends_of_mount(name, value))):
-            yield f"leave out `--{name} {value}`: {why}"
+        elif name in ("volume", "mount", "bind", "container-mounts"):
+            for mount in [value] if name in ("volume", "mount") else value.split(","):
+                if why := mount_refusal(*_ends_of_mount(name, mount)):
+                    yield f"leave out `--{name} {mount}`: {why}"
 
 
 def asks_for_gpus(arguments: Sequence[str]) -> bool:
@@ -75,7 +94,7 @@ def _gives_gpus(name: str, value: str) -> bool:
 
 def _ends_of_mount(option: str, value: str) -> tuple[str, str]:
     """Returns the source and the target."""
-    if option == "volume":
+    if option != "mount":
         source, _, rest = value.partition(":")
         return source, rest.partition(":")[0]
     fields = dict(re.findall(r'(\w+)=([^,"]*)', value))

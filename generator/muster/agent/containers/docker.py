@@ -19,17 +19,16 @@ from ..events import Event, Notice, Waiting
 from ..reasons import Reason
 from ..threads import wait_until
 from .arguments import asks_for_gpus, options_in
-from .engine import DAEMON_IS_AWAY, Container, EngineError, Labelled, Mount
-from .gpus import NVIDIA, Gpu, amd_devices, groups_of
-from .logins import Auths, store_for_docker, store_for_podman
+from .engine import DAEMON_IS_AWAY, Container, EngineError, Labelled, Mount, call
+from .gpus import NVIDIA, Gpu, amd_devices, groups_of, visible_gpus
+from .logins import Auths, split_registry, store_for_docker, store_for_podman
 
 NAMES = ("docker", "podman")
-_SECONDS_TO_ANSWER = 120
 _NETWORK_TRIES = 10
 
 
 class Docker:
-    """The Engine for Docker. If it is `rootless`, root in a container is the user outside."""
+    """The ManagingEngine for Docker. If it is `rootless`, root in a container is the user outside."""
 
     name = "docker"
     _store_logins = staticmethod(store_for_docker)
@@ -88,6 +87,9 @@ class Docker:
             *("--pull=never", f"--entrypoint={shell}", "--", container.image, *script),
         ]
 
+    def gpus(self) -> list[Gpu]:
+        return visible_gpus(os.environ)
+
     def _own_user(self) -> str:
         """Returns the user in a container whose files belong to this user outside it."""
         return "0:0" if self.rootless else f"{os.getuid()}:{os.getgid()}"
@@ -107,6 +109,9 @@ class Docker:
 
     def exec_command(self, name: str, command: Sequence[str], *, terminal: bool = False) -> list[str]:
         return [self.program, "exec", "--interactive", *(["--tty"] if terminal else []), name, *command]
+
+    def enter_command(self, container: Container, command: Sequence[str], *, terminal: bool = False) -> list[str]:
+        return self.exec_command(container.name, command, terminal=terminal)
 
     def is_running(self, name: str) -> bool:
         return name in self._ask("ps", "--format={{.Names}}", f"--filter=name={name}").split()
@@ -176,7 +181,7 @@ class Docker:
         return done.stdout
 
     def _call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
-        return _call(self.program, *arguments)
+        return call(self.program, *arguments)
 
     def _refusal(self, done: subprocess.CompletedProcess[str]) -> EngineError:
         words = " ".join(word for word in done.args[:3] if not word.startswith("-"))
@@ -185,7 +190,7 @@ class Docker:
 
 
 class Podman(Docker):
-    """The Engine for podman, also where it goes by the name `docker`."""
+    """The ManagingEngine for podman, also where it goes by the name `docker`."""
 
     name = "podman"
     _store_logins = staticmethod(store_for_podman)
@@ -193,9 +198,7 @@ class Podman(Docker):
 
     def _in_full(self, image: str) -> str:
         """Puts Docker Hub before a name without a registry, where podman would ask which one is meant, or refuse."""
-        first, slash, _ = image.partition("/")
-        has_registry = slash and ("." in first or ":" in first or first == "localhost")
-        return image if has_registry else f"docker.io/{image}"
+        return "/".join(split_registry(image))
 
     def _gpu_options(self, gpus: Sequence[Gpu]) -> list[str]:
         nvidia = [f"--device=nvidia.com/gpu={gpu.device}" for gpu in gpus if gpu.vendor == NVIDIA]
@@ -219,7 +222,7 @@ def open_engine(program: str) -> Docker:
     """Returns the engine behind the program `docker` or `podman`, once it has answered."""
     if not shutil.which(program):
         raise EngineError(f"{program} is not on PATH")
-    done = _call(program, "info", "--format={{json .}}")
+    done = call(program, "info", "--format={{json .}}")
     with contextlib.suppress(ValueError):
         info = json.loads(done.stdout)
         if "host" in info:
@@ -232,28 +235,6 @@ def open_engine(program: str) -> Docker:
         if errors := info.get("ServerErrors"):
             raise EngineError(f"{program} does not answer: {errors[0]}")
     raise EngineError(f"{program} does not answer: {_complaint(done)}")
-
-
-def first_engine(programs: Sequence[str] = NAMES, opener: Callable[[str], Docker] = open_engine) -> Docker:
-    """Returns the first of these engines that answers."""
-    complaints = []
-    for program in programs:
-        try:
-            return opener(program)
-        except EngineError as error:
-            complaints.append(str(error))
-    raise EngineError("; ".join(complaints))
-
-
-def _call(*command: str) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_SECONDS_TO_ANSWER
-        )
-    except subprocess.TimeoutExpired:
-        raise EngineError(f"{command[0]} did not answer within {_SECONDS_TO_ANSWER} s") from None
-    except OSError as error:
-        raise EngineError(f"{command[0]} cannot be started: {error.strerror}") from None
 
 
 def _complaint(done: subprocess.CompletedProcess[str]) -> str:

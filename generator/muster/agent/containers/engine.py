@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ..boot import NO_PYTHON
 from ..events import Event, Fault
-from ..reasons import Reason, how_it_ended
+from ..reasons import Reason, how_it_ended, signal_of
 from .gpus import Gpu
 from .logins import Auths
 
@@ -19,7 +20,11 @@ SHARED = "/muster-shared"
 DAEMON_IS_AWAY = re.compile(
     r"(cannot|failed to) connect to|error during connect|connection reset|\bEOF\b", re.IGNORECASE
 )
-_NO_SHELL = ('"sh": executable file not found', "`sh` not found")
+_SECONDS_TO_ANSWER = 120
+_Opened = TypeVar("_Opened")
+_NO_SHELL = re.compile(r"""sh["`](: executable file)? not found|/bin/sh\b.*(no such file|not found)""", re.IGNORECASE)
+# The last words of Docker and of srun, after the line that has the cause.
+_SAYS_NOTHING = re.compile("--help|Exited with exit code|task_init|spank|couldn't start container")
 _OTHER_PROCESSOR = "exec format error"
 # {what an engine says, in lower case: what to do about it}
 _ADVICE = {
@@ -92,6 +97,16 @@ class Engine(Protocol):
     def run_command(self, container: Container) -> list[str]:
         """Returns the command that runs the agent in a new container, and ends when that does. It asks nothing."""
 
+    def enter_command(self, container: Container, command: Sequence[str], *, terminal: bool = False) -> list[str]:
+        """Returns the command that runs `command` among the files of a running container, with the caller's input."""
+
+    def gpus(self) -> list[Gpu]:
+        """Returns what to give a Container that is to have all the GPUs which this process may use."""
+
+
+class ManagingEngine(Engine, Protocol):
+    """An engine whose containers have names and labels, and outlive the command that has started them."""
+
     def exec_command(self, name: str, command: Sequence[str], *, terminal: bool = False) -> list[str]:
         """Returns the command that runs `command` in a running container, with the caller's input."""
 
@@ -108,24 +123,46 @@ class Engine(Protocol):
         """Deletes what is in a folder as the container's root, for files that another user in a container made."""
 
 
+def first_engine(names: Sequence[str], opener: Callable[[str], _Opened]) -> _Opened:
+    """Returns the first of these engines that answers."""
+    complaints = []
+    for name in names:
+        try:
+            return opener(name)
+        except EngineError as error:
+            complaints.append(str(error))
+    raise EngineError("; ".join(complaints))
+
+
+def call(*command: str) -> subprocess.CompletedProcess[str]:
+    """Runs a command of an engine's that should not take long."""
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_SECONDS_TO_ANSWER
+        )
+    except subprocess.TimeoutExpired:
+        raise EngineError(f"{command[0]} did not answer within {_SECONDS_TO_ANSWER} s") from None
+    except OSError as error:
+        raise EngineError(f"{command[0]} cannot be started: {error.strerror}") from None
+
+
 def fault_of_early_end(node: int, image: str, exit_code: int, output: str, *, began: bool = False) -> Fault:
     """Explains why a `run_command` ended with this code and output, before its agent had sealed the node's folder.
 
     `began` says that the agent had started, which `Layout.began` shows.
     """
     said = output.lower()
-    last_line = "".join([line for line in output.splitlines() if line.strip() and "--help" not in line][-1:]).rstrip(
-        "."
-    )
+    lines = [line for line in output.splitlines() if line.strip() and not _SAYS_NOTHING.search(line)]
+    last_line = "".join(lines[-1:]).rstrip(".")
     if exit_code == 125 and (began or DAEMON_IS_AWAY.search(output)):
         reason, message = Reason.NODE_LOST, f"the engine lost the container of node {node}: {last_line}"
     elif NO_PYTHON in output:
         reason, message = Reason.IMAGE_UNFIT, f"image {image} has no Python 3.9 or later on its PATH, for this user"
-    elif any(each in output for each in _NO_SHELL):
+    elif not began and _NO_SHELL.search(output):
         reason, message = Reason.IMAGE_UNFIT, f"image {image} has no `sh` on its PATH"
-    elif _OTHER_PROCESSOR in said:
+    elif _OTHER_PROCESSOR in said or "the image's architecture" in said:
         reason, message = Reason.IMAGE_UNFIT, f"image {image} is for another kind of processor than this machine's"
-    elif exit_code in (125, 126, 127) and not began:
+    elif not began and (exit_code == 255 or not signal_of(exit_code)):
         advice = next((f". {fix}" for words, fix in _ADVICE.items() if words in said), "")
         reason, message = Reason.PROVIDER, f"the container of node {node} did not start: {last_line}{advice}"
     else:

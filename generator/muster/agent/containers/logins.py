@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 from collections.abc import Mapping
@@ -10,6 +11,21 @@ from typing import Any
 
 # The `auths` of a Docker config.json.
 Auths = Mapping[str, Mapping[str, str]]
+DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io", "https://index.docker.io/v1/")
+
+
+def split_registry(image: str) -> tuple[str, str]:
+    """Returns an image's registry, which is Docker Hub unless it names one, and the rest of its name."""
+    first, slash, rest = image.partition("/")
+    return (first, rest) if slash and ("." in first or ":" in first or first == "localhost") else (DOCKER_HUB[0], image)
+
+
+def login_for(registry: str, auths: Auths) -> tuple[str, str] | None:
+    """Returns the user's name and the password for this registry, if there are any."""
+    for host in auths.keys() & (DOCKER_HUB if registry in DOCKER_HUB else [registry]):
+        user, _, password = base64.b64decode(auths[host]["auth"]).decode().partition(":")
+        return user, password
+    return None
 
 
 def store_for_docker(auths: Auths, private: Path) -> dict[str, str]:

@@ -9,15 +9,21 @@ import os
 import shutil
 import stat
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..process import kill_marked
 from ..spec import NODE_MARK, Layout
 
+if TYPE_CHECKING:
+    from ..containers.engine import ManagingEngine
+
 Record = dict[str, Any]
 # Borne by the one process of a pool that belongs to no job: that which passes a payload on to other nodes.
 POOL_MARK = "MUSTER_POOL_FOLDER"
+# Borne by the process that runs a job's container. With the job's own mark, the agent would kill it.
+STARTER_MARK = "MUSTER_CONTAINER_FOLDER"
 
 
 class Trouble(Exception):
@@ -111,6 +117,9 @@ class JobFolder:
         self.path, self.name, self.layout = path, path.name, Layout(path)
         self.log, self.enter = path / "agent.log", path / "enter"
         self._record, self._removing = path / "job.json", path / "removing"
+        # For a job in a container: why that has ended, its engine if it has to be told to remove it, and the images
+        # that the pool's jobs share.
+        self.last_word, self._container, self.images = path / "fault.json", path / "engine.json", path.parent / "images"
         # Outside the folder, since a socket's path has to be short, and a network's file system suits few programs.
         # It has the same path on all nodes, and so has `alias`, which leads a batch script's steps to this folder.
         whose = f"{path.parent.name.partition('.')[0]}/{path.name}"
@@ -128,9 +137,43 @@ class JobFolder:
         """Says whether its payload is whole, and nobody has asked for its removal."""
         return self.layout.spec.exists() and not self._removing.exists()
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """The labels that only its container has. They follow from its path, so no file can widen a removal."""
+        return {"muster-job": self.name, "muster-folder": hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]}
+
+    def note_container(self, program: str, image: str) -> None:
+        _write(self._container, {"tags": self.labels, "program": program, "image": image})
+
     def kill(self) -> None:
-        for mark in (self.path, self.alias) if self.alias.is_symlink() else (self.path,):
-            if alive := kill_marked(NODE_MARK, str(mark)):
+        with self._engine() as engine:
+            if engine:  # first, since a podman that is killed while it clears up leaves that half done
+                engine.remove_containers(self.labels)
+            self._kill_processes()
+        with self._engine() as engine:
+            if engine:  # its starter may have been about to make one
+                engine.remove_containers(self.labels)
+
+    @contextlib.contextmanager
+    def _engine(self, note: Record | None = None) -> Iterator[ManagingEngine | None]:
+        """Yields the engine that has the job's container, if there is one to ask. Its errors become Trouble."""
+        if not (note := note or _read(self._container)):
+            yield None
+            return
+        from ..containers.docker import NAMES, open_engine
+        from ..containers.engine import EngineError
+
+        try:
+            yield open_engine(note["program"]) if note.get("program") in NAMES else None
+        except EngineError as error:
+            self._kill_processes()
+            raise Trouble(f"the container of job {self.name} cannot be removed: {error}") from error
+
+    def _kill_processes(self) -> None:
+        marks = [(STARTER_MARK, self.path)] if "container" in self.record() else []
+        marks += [(NODE_MARK, self.path), *([(NODE_MARK, self.alias)] if self.alias.is_symlink() else [])]
+        for variable, folder in marks:
+            if alive := kill_marked(variable, str(folder)):
                 raise Trouble(f"processes {alive} of job {self.name} outlive SIGKILL")
 
     def remove(self) -> None:
@@ -139,7 +182,14 @@ class JobFolder:
         self.kill()
         if _is_own(self.temp):
             _remove_tree(self.temp)
-        _remove_tree(self.path)
+        note = _read(self._container)
+        try:
+            _remove_tree(self.path)
+        except Trouble:
+            with self._engine(note) as engine:
+                if engine:  # another user in the container has made files
+                    engine.empty_folder(self.path, note["image"], self.labels)
+            _remove_tree(self.path)
 
 
 def _is_own(path: Path) -> bool:

@@ -86,6 +86,18 @@ def remove_job(machine: Machine, name: str, job_name: str) -> Record:
     return survey(machine)
 
 
+def find_engine(machine: Machine, names: list[str], gpus: bool) -> Record:
+    """Returns the engine that containers would get here, and how many GPUs it could give them."""
+    from ..containers.choice import choose_engine
+    from ..containers.engine import EngineError
+
+    try:
+        engine = choose_engine(names)
+    except EngineError as error:
+        raise Trouble(str(error)) from error
+    return {"name": engine.name, "gpus": len(engine.gpus()) if gpus else 0}
+
+
 def examine(machine: Machine) -> Record:
     """Returns what `muster doctor` shows of a machine that can run jobs."""
     machine.check_workdir()

@@ -31,7 +31,7 @@ INFO = ProviderInfo(
         "runs-on": runs_on_key("The GitHub runner of this node type's lanes in a workflow. Default: the suite's."),
         **container_keys("docker", "podman"),
     },
-    validate=lambda cluster, node_type: check_container_args(node_type),
+    validate=check_container_args,
     needs_image=False,
     remote=False,
 )

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from muster.agent.boot import ENTER
 from muster.agent.events import Fault
 from muster.agent.follow import Heartbeat, follow
 from muster.agent.links import listen_on
@@ -33,7 +34,6 @@ _NOT_INHERITED = (
     *("COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG"),
 )
 # Runs a command in the environment that the file $0 holds.
-ENTER = 'if [ -r "$0" ]; then . "$0"; fi; exec "$@"'
 
 
 class LocalBackend:

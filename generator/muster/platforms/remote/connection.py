@@ -17,6 +17,7 @@ from muster.core.errors import MusterError, TryAgain
 from muster.core.threads import Stop
 from muster.model.backend import Launch, Payload
 from muster.platforms.remote import orders
+from muster.platforms.remote.containers import container_order
 from muster.platforms.remote.site import Member, Site
 from muster.platforms.streaming.connection import NodeConnection, Relay
 from muster.platforms.streaming.threads import ObserverThreads
@@ -62,6 +63,8 @@ class MemberConnection(NodeConnection):
             "start_timeout": launch.cell.job.settings.start_timeout,
         }
         self._job, self._began, self._nodes = launch.name, launch.tags.get(ownership.BEGAN), len(members)
+        if launch.cell.node_type.container:
+            self._record["container"] = container_order(launch.cell)
         self._sharer = None if launch.cell.job.settings.shared is None else members[0].machine
         super().__init__(threads, self.member.name, spec, payload, relay=relay)
 

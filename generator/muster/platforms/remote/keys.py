@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from muster.config.container_keys import check_container_args
 from muster.config.keys import VARIABLE, Schema, integer, text
 from muster.config.kubernetes_keys import PLACEMENT_OPTIONS
 from muster.core.context import on_github
@@ -81,6 +82,7 @@ def known_hosts(cluster: ClusterConfig) -> str | None:
 def validate(cluster: ClusterConfig, node_type: NodeType) -> None:
     """Raises BadInput for a `known-hosts` that cannot be read, and for keys that would choose nodes on Kubernetes."""
     known_hosts(cluster)
+    check_container_args(cluster, node_type)
     for key in (key for key in PLACEMENT_OPTIONS if key in node_type.options):
         raise BadInput(Problem(f"`{key}` chooses nodes only on Kubernetes; remove it", node_type.place))
 

@@ -16,8 +16,11 @@ from muster.agent.reasons import Reason, signal_of
 from muster.clients.ssh.command import Command
 from muster.core.errors import InfrastructureError, TryAgain
 
-_MODULES = ("events", "follow", "process", "reasons", "receiver", "spec", "threads", "versions")
-_PACKAGES = ("keeper",)
+_MODULES = ("boot", "events", "follow", "process", "reasons", "receiver", "spec", "threads", "versions")
+_PACKAGES = (
+    "keeper",
+    "containers",
+)
 
 _LOADER = """\
 import binascii, json, sys, zlib

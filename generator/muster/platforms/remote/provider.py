@@ -11,25 +11,33 @@ from muster.core.errors import BadInput
 from muster.core.ownership import JOB, Owner, Tags
 from muster.model.backend import Backend, Launch, Placement
 from muster.model.config import NodeType
+from muster.model.images import RegistryLogin
 from muster.model.job import Workload
 from muster.model.provider import Access, Diagnosis, Node, Owned
+from muster.platforms.remote import containers
 from muster.platforms.remote.backend import RemoteBackend
 from muster.platforms.remote.site import InPool, Site
 from muster.platforms.streaming.showing import shown_job
 
 
 class RemoteAccess:
-    """Finds, runs and deletes the jobs in a site's pools."""
+    """Finds, runs and deletes the jobs in a site's pools. It is an ImagePuller."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
 
     def find(self, tags: Tags) -> list[Owned]:
         jobs = (replace(job, with_pool=JOB not in tags) for job in self._site.jobs(tags))
-        return [Owned("job", job.name, job.tags, handle=job) for job in jobs]
+        return [Owned("job", job.name, job.tags, handle=job) for job in jobs] + containers.stored_logins(tags)
 
     def begin_delete(self, owned: Owned) -> None:
-        self._site.remove(owned.handle)
+        if isinstance(owned.handle, Path):
+            owned.handle.unlink(missing_ok=True)
+        else:
+            self._site.remove(owned.handle)
+
+    def store_logins(self, name: str, tags: Tags, logins: Sequence[RegistryLogin]) -> None:
+        containers.store_logins(name, tags, logins)
 
     def backend(self, workload: Workload) -> Backend:
         if not workload.agent_roles():

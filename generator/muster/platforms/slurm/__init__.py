@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from muster.config.container_keys import container_keys
 from muster.config.keys import WORDS, flag, integer, listing, text
 from muster.core.errors import BadInput, Problem
 from muster.model.registry import ProviderInfo
@@ -74,6 +75,7 @@ INFO = ProviderInfo(
         ),
         "exclusive": flag("Share the nodes with no other job."),
         "sbatch-args": listing("More options for sbatch, as in `--reservation=ci`.", {**WORDS, **_LONG_OPTION}),
+        **container_keys("apptainer", "singularity", "pyxis"),
     },
     reserves_nodes=True,
     needs_image=False,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from muster.config.container_keys import container_keys
 from muster.config.keys import WORDS, listing, record, text
 from muster.core.errors import BadInput, Problem
 from muster.model.registry import ProviderInfo
@@ -66,6 +67,7 @@ INFO = ProviderInfo(
             {"anyOf": [{**WORDS, **keys.HOST}, record("A host.", _HOST_WITH_ADDRESS, required=["name"])]},
             minItems=1,
         ),
+        **container_keys("docker", "podman", "apptainer", "singularity"),
     },
     reserves_nodes=True,
     needs_image=False,

@@ -16,15 +16,15 @@ from pathlib import Path
 
 import muster
 from muster.agent import boot, events
-from muster.agent.containers.docker import Docker, first_engine
-from muster.agent.containers.engine import EngineError
+from muster.agent.containers.docker import Docker
+from muster.agent.containers.engine import EngineError, first_engine
 from muster.agent.events import Fault, Notice
 from muster.agent.reasons import Reason
 from muster.core.errors import BadInput, InfrastructureError
 from muster.core.files import private_folder
 from muster.core.threads import in_background
 from muster.model.backend import Launch, Payload, Sink
-from muster.platforms.local.backend import ENTER, LocalBackend
+from muster.platforms.local.backend import LocalBackend
 from muster.platforms.local.containers.inventory import (
     answering_engines,
     as_infrastructure_error,
@@ -34,8 +34,6 @@ from muster.platforms.local.containers.inventory import (
 from muster.platforms.local.containers.layout import container_name, containers_of, read_mounts, share_out, usable_gpus
 from muster.platforms.local.containers.order import LOGINS, Order, end_of, news_of
 from muster.platforms.local.jobs import LocalJob, all_jobs, runs_in, start_in
-
-_ANY_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 
 
 class ContainerBackend(LocalBackend):
@@ -104,7 +102,7 @@ class ContainerBackend(LocalBackend):
             engine = next((each for each in engines if each.is_running(name)), None)
         if engine is None:
             raise BadInput(f"node {node} of job {launch.name} has no running container")
-        argv = ["sh", "-c", ENTER, str(boot.LAYOUT.rank_environment), *(command or _ANY_SHELL)]
+        argv = ["sh", "-c", boot.ENTER, str(boot.LAYOUT.rank_environment), *(command or boot.SOME_SHELL)]
         return subprocess.call(engine.exec_command(name, argv, terminal=sys.stdin.isatty() and sys.stdout.isatty()))
 
 

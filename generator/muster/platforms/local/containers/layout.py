@@ -11,6 +11,7 @@ from muster.agent.containers.arguments import mount_refusal
 from muster.agent.containers.engine import SHARED, Container, Mount
 from muster.agent.containers.gpus import NVIDIA, SELECTORS, Gpu, visible_gpus
 from muster.agent.reasons import Reason
+from muster.config.container_keys import host_path_of
 from muster.core.errors import BadInput, InfrastructureError, Place, Problem
 from muster.model.backend import Launch
 from muster.model.plan import Cell
@@ -58,7 +59,7 @@ def read_mounts(cell: Cell, *, on_this_machine: bool = True) -> Mounts:
         if "host-path" not in keys:
             mounts.left_out.append(f"nothing is mounted at {target}: on this machine only `host-path` can be")
             continue
-        source = os.path.normpath(os.path.join(keys["host-path"], keys.get("sub-path", "").lstrip("/")))
+        source = host_path_of(keys)
         why = mount_refusal(source, target)
         if not why and on_this_machine and not os.path.exists(source):
             why = f"this machine has no {source}"

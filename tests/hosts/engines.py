@@ -123,6 +123,8 @@ class ContainerSite(Site):
         if self.engine == "podman":
             for node in self.nodes:
                 wait_for(lambda node=node: not self.containers(node), f"the containers on {node} to go")
-                self.run(node, "kill $(cat /run/podman/run/libpod/tmp/pause.pid)")  # which podman keeps for its user
+                # podman keeps these for its user.
+                self.run(node, "kill $(cat /run/podman/run/libpod/tmp/pause.pid); rm /dev/shm/libpod_rootless_lock_*")
+        self.hosts.assert_nothing_left(8) #TMP
         super().assert_nothing_left()
         assert list(self.repo.temp.glob("muster-*/logins-*")) == []

@@ -1,14 +1,15 @@
 """Jobs in their images on SSH hosts and Slurm: real rootless podman, real apptainer, and a stand-in for pyxis."""
 
+import base64
 import signal
 
 import pytest
 
 from tests.hosts.engines import ContainerSite
 from tests.hosts.sites import GATED, Site, host_of
-from tests.pipelines.registry import BASE, CREDENTIALS, PASSWORD
+from tests.mpi import libraries
+from tests.pipelines.registry import BASE, CREDENTIALS, PASSWORD, USERNAME
 from tests.support.tools import OFFLINE
-from tests.support.waiting import wait_for
 
 PODMAN, APPTAINER, PYXIS = "ssh-podman", "slurm-apptainer", "slurm-pyxis"
 SHARED = {"/shared": {"host-path": "/shared"}}
@@ -35,7 +36,8 @@ def test_a_built_image_runs_apart_from_its_host_and_is_kept_and_entered(site):
     site.hosts.run("n0", "mkdir ~/.local")
     run = """
         echo "$BUILT $(cat /data/set) on GPU ${CUDA_VISIBLE_DEVICES-none}"
-        env | grep -E '^SLURM|^SSH_|FROM_INIT|/of/the/host' || ls -d ~/.local /home/tester/.local || touch /data/x || echo apart
+        env | grep -E '^SLURM|^SSH_|FROM_INIT|/of/the/host' ||
+            ls -d ~/.local /home/tester/.local || touch /data/x || echo apart
         hostname >$MUSTER_SHARED/$RANK; until [ -s $MUSTER_SHARED/0 -a -s $MUSTER_SHARED/1 ]; do sleep 0.05; done
         cat $MUSTER_SHARED/[01] >/muster/work/peers; touch /tmp/litter ~/litter
         exit $RANK
@@ -54,12 +56,153 @@ def test_a_built_image_runs_apart_from_its_host_and_is_kept_and_entered(site):
     assert f"pulling {site.registry.host}/{site.engine}/app@sha256:" in done.output
     assert f"built samples on GPU {0 if site.platform == 'slurm' else 'none'}\n" in site.log(0)
     assert "apart\n" in site.log(0) and "rank at setup: none" in done.output
-    looking = f"cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ; grep -rIhs . /shared/work/*/muster-*/*.json /tmp /home"
-    seen = site.hosts.run("n0", f"({looking}) | grep -ac -e '{PASSWORD[:-1]}[d]' -e '\"auth[s]\"'", "root", check=False)
-    assert seen == "0\n"
+    for secret in (PASSWORD, base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()):
+        search = "grep -rlsF -D skip -f - /proc/[0-9]*/{cmdline,environ} /shared/work /tmp/muster-* /home /run/podman/run"
+        assert site.hosts.run("n0", search, "root", check=False, input=secret) == ""
     command = 'cat peers; python -c "import iniconfig; print(\\"$FROM_SETUP\\")"; ls /tmp/litter; exit 5'
     shell = site.repo.muster("job", "shell", "1", "--", "sh", "-c", command, env=site.registry.env, code=5)
     assert shell.stdout == "n0\nn1\nyes\n/tmp/litter\n"
     site.repo.muster("pool", "delete", "--run", site.repo.result()["run"], "--force", env=site.registry.env)
     site.hosts.run("n0", "rmdir ~/.local /shared/work")
+    site.assert_nothing_left()
+
+
+@on("ssh-apptainer")
+def test_a_sif_file_runs_without_fuse_and_is_unpacked_once_for_a_lane(site):
+    site.node_type["container-args"] = ["--env", "FROM_ARGS=yes"]
+    suite = {"reuse": True, "matrix": {"cell": [1, 2]}}
+    run = "echo $FROM_ARGS in $(stat -c %i /busybox) ${{ matrix.cell }}"
+    done = site.write_job(suite, image=site.image_in_shared("python.sif"), nodes=1, run=run).muster("run")
+
+    first, second = (path.read_text().split() for path in site.repo.root.glob("muster-results/**/logs/rank-0.log"))
+    assert first[:-1] == second[:-1] and first[0] == "yes" and first[2].isdigit()
+    assert done.output.count("unpacking /shared/python.sif") == 1
+    site.assert_nothing_left()
+
+
+@on(APPTAINER)
+def test_two_jobs_on_one_node_do_not_end_each_other(site):
+    site.node_type["sbatch-args"] = ["--nodelist=n0"]
+    keys = {"image": site.image_in_shared("python"), "nodes": 1, "mounts": SHARED}
+    slow = site.write_job(run=GATED, **keys).start("run", env={"MUSTER_STATE": site.repo.temp / "slow"})
+    host_of(slow, 0)
+
+    site.write_job(run="true", **keys).muster("run", "--out", "muster-results-quick")
+
+    site.open_gate()
+    slow.wait()
+    site.assert_nothing_left()
+
+
+@on(PODMAN, APPTAINER)
+def test_mpi_ranks_form_one_world(site):
+    libraries.compile_program(site.repo, "openmpi5")
+    keys = libraries.keys("openmpi5") | {"checks": {"world": "required"}}
+    site.log_in().write_job(run="./program pass", processes=2, **keys).muster("run")
+
+    assert site.log(3).endswith("rank 3 of 4 on node 1\n")
+    site.assert_nothing_left()
+
+
+@on(APPTAINER)
+def test_coverage_comes_from_both_nodes(site):
+    site.repo.write(
+        {"ranks.py": "import os\nif os.environ['RANK'] == '0':\n    print('zero')\nelse:\n    print('one')\n"}
+    )
+    site.log_in().write_job(run="python ranks.py", coverage={"source": ["ranks"]}).muster("run")
+
+    assert 'line-rate="1"' in site.repo.read("muster-results/coverage.xml").splitlines()[1]
+
+
+def test_an_image_that_cannot_be_pulled(site):
+    done = site.write_job(run="true", nodes=1).muster("run", code=3)
+
+    assert site.outcome() == ("infrastructure", "image-pull")
+    assert f"{site.engine} cannot pull {site.image}: " in done.output
+    site.assert_nothing_left()
+
+
+@on(APPTAINER)
+@pytest.mark.parametrize(
+    ("change", "reason", "said"),
+    [
+        ("echo PATH=/nowhere >.singularity.d/env/99-zz.sh", "image-unfit", "has no Python 3.9 or later"),
+        ("rm bin", "image-unfit", "has no `sh`"),
+        ("rm -r $PWD", "image-pull", "is not on this machine"),
+    ],
+)
+def test_an_unfit_image(site, change, reason, said):
+    image = site.image_in_shared("python")
+    site.hosts.run("n0", f"cd {image}; {change}", "root")
+
+    done = site.write_job(image=image, run="true", nodes=1).muster("run", code=None)
+
+    assert site.outcome()[1] == reason and said in done.output
+
+
+@on(APPTAINER)
+def test_a_pull_that_hangs_ends_at_start_timeout(site):
+    silent = "import signal, socket; s = socket.create_server(('127.0.0.1', 5000)); print('up'); signal.pause()"
+    site.repo.spawn(*site.hosts.command("n0", "other"), "python3", "-uc", silent).wait_for_line("up")
+
+    run = site.write_job(image="127.0.0.1:5000/slow:1", run="true", nodes=1, start_timeout="6s").muster("run", code=3)
+
+    assert site.outcome()[1] == "image-pull" and "(6s): pulling 127.0.0.1:5000/slow:1" in run.output
+    site.assert_nothing_left()
+
+
+@pytest.mark.parametrize(("platform", "engine"), [("ssh", True), ("slurm", "pyxis")])
+def test_a_missing_engine(hosts, repo, platform, engine):
+    site = Site(platform, hosts, repo)
+    site.node_type["container"] = engine
+    site.write_job(image="python", run="true", nodes=1)
+    said = (
+        "docker is not on PATH; podman is not on PATH; neither apptainer"
+        if engine is True
+        else "pyxis is not installed"
+    )
+
+    assert said in " ".join(repo.muster("doctor", code=3).output.split())
+    assert said in repo.muster("run", code=3).output
+    site.assert_nothing_left()
+
+
+@on(PODMAN)
+def test_deletion_after_everything_was_killed_removes_only_the_jobs_own_container(site):
+    site.repo.env["MUSTER_RUN"] = "7"
+    # Files of another of the container's users, which the host's user cannot remove.
+    run = f"mkdir -p theirs/in && chown -R 5:5 theirs && {GATED}"
+    run = site.log_in().write_job(run=run, nodes=1, mounts=SHARED).start("run")
+    host_of(run, 0)
+    (name,) = site.containers("n0")
+    label = f"--label=muster-job={name.removesuffix('-0')}"
+    site.run("n0", f"podman create --name=bystander {label} {site.image} true")
+    run.signal(signal.SIGKILL).wait(None)
+    site.hosts.run("n0", "pkill -KILL -u tester -f 'muster_agent contai[n]|import binasci[i]|podman ru[n]'", "root")
+    assert len(site.containers("n0")) == 2
+
+    site.repo.muster("pool", "delete")
+
+    assert site.containers("n0") == ["bystander"]
+    site.run("n0", "podman rm bystander")
+    site.assert_nothing_left()
+
+
+@on(PODMAN)
+def test_a_lease_that_ends_by_itself_takes_its_container_along(site):
+    site.log_in().write_job(run="exit 1", nodes=1, keep="5s").muster("run", code=1)
+
+    site.assert_nothing_left()
+
+
+@on(APPTAINER, PYXIS)
+def test_preemption_leaves_no_container(site):
+    image = site.image_in_shared("python")
+    run = site.write_job(image=image, run=f"setsid sleep 600 & {GATED}", nodes=1, mounts=SHARED).start("run")
+    host_of(run, 0)
+
+    site.hosts.preempt()
+
+    run.wait(3)
+    assert site.outcome() == ("infrastructure", "evicted")
     site.assert_nothing_left()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import re
 import shlex
@@ -15,6 +16,7 @@ from muster.agent.events import Fault
 from muster.agent.reasons import Reason
 from muster.clients.ssh.config import write_config
 from muster.clients.ssh.shell import Shell, has_terminal
+from muster.config.container_keys import engines_for
 from muster.core import console, ownership
 from muster.core.errors import BadInput, InfrastructureError, TryAgain
 from muster.core.ownership import Owner, Tags
@@ -46,7 +48,7 @@ class Allocations:
 
     def __init__(self, cluster: ClusterConfig) -> None:
         self._login, self._host = ClusterLogin(cluster), cluster.options.get("host")
-        self._queue = Queue(self._shell)
+        self._cluster, self._queue = cluster, Queue(self._shell)
         self.workdir = self._login.workdir
         # All by the pool's name. Times are by time.monotonic().
         self._waiting_since: dict[str, float] = {}
@@ -270,7 +272,18 @@ class Allocations:
                 found.append(Diagnosis(f"node type {node_type.name}", True, "sbatch would take a job on one node"))
             except InfrastructureError as error:
                 found.append(Diagnosis(f"node type {node_type.name}", False, str(error)))
-        return found
+        return found + [self._examine_engine(each) for each in node_types if each.container]
+
+    def _examine_engine(self, node_type: NodeType) -> Diagnosis:
+        """Looks on the login node, whose srun would show pyxis, but which may lack a program that the nodes have."""
+        subject, names = f"node type {node_type.name}: engine", engines_for(self._cluster, node_type)
+        try:
+            answer = self._queue.run(orders.verb_script("/"), orders.order("find_engine", names=names, gpus=False))
+        except InfrastructureError as error:
+            if names == ["pyxis"] and "pyxis" in str(error):
+                return Diagnosis(subject, False, str(error))
+            return Diagnosis(subject, True, "not checked: the login node shows none, so only a run can tell")
+        return Diagnosis(subject, True, f"the login node has {json.JSONDecoder().raw_decode(answer)[0]['name']}")
 
 
 def _step(allocation: Allocation, nodes: Sequence[str], script: str, *options: str) -> str:

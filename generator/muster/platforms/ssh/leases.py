@@ -13,6 +13,7 @@ from muster.agent.events import Fault
 from muster.agent.reasons import Reason
 from muster.clients.ssh.config import write_config
 from muster.clients.ssh.shell import Shell
+from muster.config.container_keys import engines_for
 from muster.core import console, ownership
 from muster.core.errors import BadInput, InfrastructureError, TryAgain
 from muster.core.ownership import Owner, Tags
@@ -40,7 +41,7 @@ class Leases:
     keepers_lag = False
 
     def __init__(self, cluster: ClusterConfig) -> None:
-        self._login = ClusterLogin(cluster)
+        self._cluster, self._login = cluster, ClusterLogin(cluster)
         self._rack = Rack(self._login)
         self.workdir = self._login.workdir
         listed = (host for node_type in cluster.node_types for host in hosts_of(node_type))
@@ -218,7 +219,20 @@ class Leases:
             detail = f"{use}, with Python {facts['python']}, and jobs' files in {facts['workdir']}"
             return Diagnosis(f"host {host}", not state.error, str(state.error or detail))
 
-        return side_by_side(examine, dict.fromkeys(host for each in node_types for host in hosts_of(each)))
+        found = side_by_side(examine, dict.fromkeys(host for each in node_types for host in hosts_of(each)))
+        usable = {each.subject for each in found if each.passed}
+        pairs = [(each, host) for each in node_types if each.container for host in hosts_of(each)]
+        return found + side_by_side(self._examine_engine, [each for each in pairs if f"host {each[1]}" in usable])
+
+    def _examine_engine(self, of: tuple[NodeType, str]) -> Diagnosis:
+        node_type, host = of
+        subject, names = f"node type {node_type.name}: engine on {host}", engines_for(self._cluster, node_type)
+        try:
+            engine = self._rack.ask(host, "find_engine", names=names, gpus=bool(node_type.gpus))
+        except InfrastructureError as error:
+            return Diagnosis(subject, False, str(error))
+        gpus = f", with {engine['gpus']} of {node_type.gpus} GPU(s)" if node_type.gpus else ""
+        return Diagnosis(subject, engine["gpus"] >= (node_type.gpus or 0), f"{engine['name']}{gpus}")
 
 
 def _members(pool: str, states: Mapping[str, HostState]) -> list[Member]:

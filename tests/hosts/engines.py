@@ -6,10 +6,9 @@ host's /usr and Pythons, read-only, by the engine's own settings.
 
 import os
 import shlex
-import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.hosts.sites import Site
@@ -58,7 +57,7 @@ _INIT = {
 
 
 class ContainerSite(Site):
-    """A site whose first two nodes have an engine, and reach the registry on their loopback."""
+    """A site whose first two nodes have an engine. Whoever makes it closes its `servers`."""
 
     def __init__(self, platform, engine, hosts, repo, registry):
         super().__init__(platform, hosts, repo)
@@ -66,6 +65,7 @@ class ContainerSite(Site):
         self.image = BASE.replace("docker.io", registry.host)
         self.node_type["container"] = engine
         self.cluster["init"] = _INIT[engine]
+        self.servers = ExitStack()
         installed(APPTAINER)
         if engine == "podman":
             for node in self.nodes:
@@ -85,6 +85,7 @@ class ContainerSite(Site):
 
     def log_in(self):
         """Gives the user a login of their own for the registry."""
+        self.reach_registry()
         self.cluster["init"] += f"\nexport APPTAINER_DOCKER_USERNAME={USERNAME} APPTAINER_DOCKER_PASSWORD={PASSWORD}"
         for node in self.nodes * (self.engine == "podman"):
             self.run(node, f"podman login --username {USERNAME} --password {PASSWORD} {self.registry.host}")
@@ -97,7 +98,7 @@ class ContainerSite(Site):
         return self.run(node, "podman ps --all --format '{{.Names}}'").split()
 
     def image_in_shared(self, name):
-        """Makes the lab's Python image a SIF file, a squashfs file or a folder, and returns its path on the nodes."""
+        """Makes the lab's Python image a SIF file or a folder, and returns its path on the nodes."""
         images.write_all(folder := self.hosts.shared / "images")
         env = {"PATH": f"{os.environ['PATH']}:{APPTAINER}", "APPTAINER_CONFIGDIR": folder, "APPTAINER_CACHEDIR": folder}
         build = [APPTAINER / "apptainer", "build", *["--sandbox"] * (not name.endswith(".sif"))]
@@ -105,19 +106,17 @@ class ContainerSite(Site):
         subprocess.run([*build, target, source], env=env, check=True, capture_output=True)
         return f"/shared/{name}"
 
-    @contextmanager
-    def reaching_registry(self):
-        with ExitStack() as servers:
-            for node in self.nodes:
-                enter = self.hosts.command(node)[:3]  # only its network
-                command = [*enter, tool("docker-registry"), "serve", self.registry.settings]
-                server = servers.enter_context(
-                    subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-                )
-                servers.callback(server.send_signal, signal.SIGKILL)
-            probe = f": </dev/tcp/127.0.0.1/{self.registry.port} && echo open"
-            wait_for(lambda: all(self.hosts.run(each, probe, check=False) for each in self.nodes), "the registries")
-            yield
+    def reach_registry(self):
+        """Serves the registry's files on each node's loopback."""
+        for node in self.nodes:
+            enter = self.hosts.command(node)[:3]  # only its network
+            command = [*enter, tool("docker-registry"), "serve", self.registry.settings]
+            server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            self.servers.enter_context(server)
+            self.servers.callback(server.kill)
+        probe = f": </dev/tcp/127.0.0.1/{self.registry.port} && echo open"
+        wait_for(lambda: all(self.hosts.run(each, probe, check=False) for each in self.nodes), "the registries")
+        return self
 
     def assert_nothing_left(self):
         if self.engine == "podman":
@@ -125,6 +124,5 @@ class ContainerSite(Site):
                 wait_for(lambda node=node: not self.containers(node), f"the containers on {node} to go")
                 # podman keeps these for its user.
                 self.run(node, "kill $(cat /run/podman/run/libpod/tmp/pause.pid); rm /dev/shm/libpod_rootless_lock_*")
-        self.hosts.assert_nothing_left(8) #TMP
         super().assert_nothing_left()
         assert list(self.repo.temp.glob("muster-*/logins-*")) == []

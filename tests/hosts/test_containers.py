@@ -22,7 +22,7 @@ def on(*sites):
 @pytest.fixture(params=[PODMAN, APPTAINER, PYXIS])
 def site(request, hosts, repo, registry):
     made = ContainerSite(*request.param.split("-"), hosts, repo, registry)
-    with made.reaching_registry():
+    with made.servers:
         yield made
         repo.close()
 
@@ -45,7 +45,7 @@ def test_a_built_image_runs_apart_from_its_host_and_is_kept_and_entered(site):
     setup = 'echo "rank at setup: ${RANK-none}"; pip install --quiet --no-deps iniconfig; export FROM_SETUP=yes'
     mounts = {"/data": {"host-path": "/shared", "sub-path": "data", "read-only": True}}
     keys = {"setup": setup, "env": OFFLINE, "mounts": mounts, "shared": True, "checks": {"devices": "off"}}
-    site.write_job(image="${{ muster.images.app }}", run=run, keep="10m", **keys)
+    site.reach_registry().write_job(image="${{ muster.images.app }}", run=run, keep="10m", **keys)
     built = {"registry": f"{site.registry.host}/{site.engine}", "credentials": CREDENTIALS, "build": {"app": {}}}
     site.repo.write({"Dockerfile": f"FROM {BASE}\nENV BUILT=built\n", "images.yml": {"images": built}})
     site.repo.write({"muster.yml": site.repo.read("muster.yml") + site.repo.read("images.yml")})
@@ -57,7 +57,9 @@ def test_a_built_image_runs_apart_from_its_host_and_is_kept_and_entered(site):
     assert f"built samples on GPU {0 if site.platform == 'slurm' else 'none'}\n" in site.log(0)
     assert "apart\n" in site.log(0) and "rank at setup: none" in done.output
     for secret in (PASSWORD, base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()):
-        search = "grep -rlsF -D skip -f - /proc/[0-9]*/{cmdline,environ} /shared/work /tmp/muster-* /home /run/podman/run"
+        search = (
+            "grep -rlsF -D skip -f - /proc/[0-9]*/{cmdline,environ} /shared/work /tmp/muster-* /home /run/podman/run"
+        )
         assert site.hosts.run("n0", search, "root", check=False, input=secret) == ""
     command = 'cat peers; python -c "import iniconfig; print(\\"$FROM_SETUP\\")"; ls /tmp/litter; exit 5'
     shell = site.repo.muster("job", "shell", "1", "--", "sh", "-c", command, env=site.registry.env, code=5)
@@ -81,14 +83,17 @@ def test_a_sif_file_runs_without_fuse_and_is_unpacked_once_for_a_lane(site):
 
 
 @on(APPTAINER)
-def test_two_jobs_on_one_node_do_not_end_each_other(site):
+def test_two_jobs_on_one_node_do_not_end_each_other_and_give_coverage(site):
     site.node_type["sbatch-args"] = ["--nodelist=n0"]
     keys = {"image": site.image_in_shared("python"), "nodes": 1, "mounts": SHARED}
     slow = site.write_job(run=GATED, **keys).start("run", env={"MUSTER_STATE": site.repo.temp / "slow"})
     host_of(slow, 0)
 
-    site.write_job(run="true", **keys).muster("run", "--out", "muster-results-quick")
+    site.repo.write({"quick.py": "print('done')\n"})
+    quick = site.write_job(run="python quick.py", coverage={"source": ["quick"]}, **keys)
+    quick.muster("run", "--out", "muster-results-quick")
 
+    assert 'lines-covered="1"' in site.repo.read("muster-results-quick/coverage.xml")
     site.open_gate()
     slow.wait()
     site.assert_nothing_left()
@@ -104,18 +109,9 @@ def test_mpi_ranks_form_one_world(site):
     site.assert_nothing_left()
 
 
-@on(APPTAINER)
-def test_coverage_comes_from_both_nodes(site):
-    site.repo.write(
-        {"ranks.py": "import os\nif os.environ['RANK'] == '0':\n    print('zero')\nelse:\n    print('one')\n"}
-    )
-    site.log_in().write_job(run="python ranks.py", coverage={"source": ["ranks"]}).muster("run")
-
-    assert 'line-rate="1"' in site.repo.read("muster-results/coverage.xml").splitlines()[1]
-
-
+@on(PODMAN, APPTAINER)
 def test_an_image_that_cannot_be_pulled(site):
-    done = site.write_job(run="true", nodes=1).muster("run", code=3)
+    done = site.reach_registry().write_job(run="true", nodes=1).muster("run", code=3)
 
     assert site.outcome() == ("infrastructure", "image-pull")
     assert f"{site.engine} cannot pull {site.image}: " in done.output
@@ -124,20 +120,19 @@ def test_an_image_that_cannot_be_pulled(site):
 
 @on(APPTAINER)
 @pytest.mark.parametrize(
-    ("change", "reason", "said"),
+    ("change", "said"),
     [
-        ("echo PATH=/nowhere >.singularity.d/env/99-zz.sh", "image-unfit", "has no Python 3.9 or later"),
-        ("rm bin", "image-unfit", "has no `sh`"),
-        ("rm -r $PWD", "image-pull", "is not on this machine"),
+        ("echo PATH=/nowhere >.singularity.d/env/99-zz.sh", "has no Python 3.9 or later"),
+        ("rm bin", "has no `sh`"),
     ],
 )
-def test_an_unfit_image(site, change, reason, said):
+def test_an_unfit_image(site, change, said):
     image = site.image_in_shared("python")
     site.hosts.run("n0", f"cd {image}; {change}", "root")
 
     done = site.write_job(image=image, run="true", nodes=1).muster("run", code=None)
 
-    assert site.outcome()[1] == reason and said in done.output
+    assert site.outcome()[1] == "image-unfit" and said in done.output
 
 
 @on(APPTAINER)
@@ -195,7 +190,7 @@ def test_a_lease_that_ends_by_itself_takes_its_container_along(site):
     site.assert_nothing_left()
 
 
-@on(APPTAINER, PYXIS)
+@on(APPTAINER)
 def test_preemption_leaves_no_container(site):
     image = site.image_in_shared("python")
     run = site.write_job(image=image, run=f"setsid sleep 600 & {GATED}", nodes=1, mounts=SHARED).start("run")

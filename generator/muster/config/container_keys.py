@@ -55,7 +55,7 @@ def check_container_args(cluster: ClusterConfig, node_type: NodeType) -> None:
 
 def host_path_of(mount: Mapping[str, Any]) -> str:
     """Returns the machine's path that an entry of `mounts` with a `host-path` means."""
-    return os.path.normpath(os.path.join(mount["host-path"], mount.get("sub-path", "").lstrip("/")))
+    return os.path.normpath(os.path.join(str(mount["host-path"]), str(mount.get("sub-path", "")).lstrip("/")))
 
 
 def engine_of(container: object) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -42,13 +43,19 @@ class Apptainer(UnconfinedEngine):
                     settings |= _under_both_names({"DOCKER_USERNAME": login[0], "DOCKER_PASSWORD": login[1]})
                 # Without --fix-perms, an image's files can be closed even to the user who has to remove them.
                 command = [self._program, "build", "--sandbox", "--fix-perms", str(target), _source(image)]
-                self._pull(image, command, {**os.environ, **settings, "XDG_DATA_HOME": folder})
+                try:
+                    self._pull(image, command, {**os.environ, **settings, "XDG_DATA_HOME": folder})
+                finally:
+                    # To unpack a SIF file it starts itself without the variables, and so makes an empty one.
+                    for each in _folders_in_home():
+                        with contextlib.suppress(OSError):
+                            each.rmdir()
 
         return self._converted(image, unpack)
 
     def _settings(self) -> dict[str, str]:
-        """Returns the variables that keep it from making its folder in the user's home, unless that has one."""
-        has_own = any(os.path.isdir(os.path.expanduser(f"~/.{each}")) for each in PROGRAMS)
+        """Returns the variables that keep it from making its folder in the user's home, unless that has settings."""
+        has_own = any(any(each.glob("*")) for each in _folders_in_home())
         return {} if has_own else _unless_set({"CONFIGDIR": str(self._store / "settings")})
 
     def _engine_command(self, container: Container, mounts: Sequence[Mount], terminal: bool) -> list[str]:
@@ -61,6 +68,10 @@ class Apptainer(UnconfinedEngine):
             *container.arguments,
             *("--", container.image),
         ]
+
+
+def _folders_in_home() -> list[Path]:
+    return [Path.home() / f".{each}" for each in PROGRAMS]
 
 
 def _source(image: str) -> str:

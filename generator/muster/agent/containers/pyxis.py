@@ -33,13 +33,13 @@ class Pyxis(UnconfinedEngine):
     """
 
     name = "pyxis"
-    # For a PyTorch image, pyxis and enroot's hook describe the step's one task as the world.
-    _unwanted = (
-        f"{UnconfinedEngine._unwanted}|ENROOT_|PYXIS_|XDG_RUNTIME_DIR$|((LOCAL_)?RANK|WORLD_SIZE|MASTER_(ADDR|PORT))$"
-    )
 
     def __init__(self, store: Path, temp: Path) -> None:
         super().__init__(store, temp)
+        # For a PyTorch image, pyxis and enroot's hook describe the step's one task as the world.
+        of_hooks = ["(LOCAL_)?RANK", "WORLD_SIZE", "MASTER_(ADDR|PORT)"]
+        in_home = [re.escape(name) for name in os.environ if name.startswith("XDG_")]
+        self._unwanted += f"|ENROOT_|PYXIS_|({'|'.join(of_hooks + in_home)})$"
         if not shutil.which("srun") or "--container-image" not in call("srun", "--help").stdout:
             raise EngineError("srun has no `--container-image`, so pyxis is not installed")
 

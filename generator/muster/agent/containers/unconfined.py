@@ -17,10 +17,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ..boot import FIND_PYTHON, ROOT
+from ..events import Event
 from ..reasons import Reason
 from ..spec import NODE_MARK, Layout
 from .engine import Container, EngineError, Mount
 from .gpus import SELECTORS, Gpu, visible_gpus
+from .logins import Auths
 
 # The first thing to run in a container. No engine's own options can both remove a variable and overrule the image's.
 _SET_VARIABLES = """\
@@ -46,6 +48,10 @@ class UnconfinedEngine(ABC):
 
     def __init__(self, store: Path, temp: Path) -> None:
         self._store, self._temp = store, temp
+
+    @abstractmethod
+    def fetch(self, image: str, auths: Auths, private: Path, tell: Callable[[Event], None]) -> str:
+        """Returns the path of the image on this machine, once it is there."""
 
     def gpus(self) -> list[Gpu]:
         """Returns all of the machine's. The variables that choose among them go into the container as they are."""

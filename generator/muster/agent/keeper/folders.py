@@ -24,6 +24,7 @@ Record = dict[str, Any]
 POOL_MARK = "MUSTER_POOL_FOLDER"
 # Borne by the process that runs a job's container. With the job's own mark, the agent would kill it.
 STARTER_MARK = "MUSTER_CONTAINER_FOLDER"
+_IMAGES = "images"
 
 
 class Trouble(Exception):
@@ -103,6 +104,7 @@ class PoolFolder:
             for job in self.jobs():
                 job.remove()
             kill_marked(POOL_MARK, str(self.path))
+            _remove_tree(self.path / _IMAGES)  # which can take long, so the pool stays listed meanwhile
             for each in self.path.parent.glob(f"{self.name}.*"):
                 # The link by which a batch script's steps find this folder under node 0's name.
                 if each.is_symlink() and each.readlink() == self.path:
@@ -119,7 +121,7 @@ class JobFolder:
         self._record, self._removing = path / "job.json", path / "removing"
         # For a job in a container: why that has ended, its engine if it has to be told to remove it, and the images
         # that the pool's jobs share.
-        self.last_word, self._container, self.images = path / "fault.json", path / "engine.json", path.parent / "images"
+        self.last_word, self._container, self.images = path / "fault.json", path / "engine.json", path.parent / _IMAGES
         # Outside the folder, since a socket's path has to be short, and a network's file system suits few programs.
         # It has the same path on all nodes, and so has `alias`, which leads a batch script's steps to this folder.
         whose = f"{path.parent.name.partition('.')[0]}/{path.name}"

@@ -19,6 +19,11 @@ from muster.model.provider import Owned
 
 def container_order(cell: Cell) -> dict[str, Any]:
     """Returns what agent/containers/starter.py reads. It holds logins, and so travels only on a command's input."""
+    auths = read_object(_file(cell.registry_logins)).get("auths", {}) if cell.registry_logins else {}
+    return {**wanted_container(cell), "auths": auths}
+
+
+def wanted_container(cell: Cell) -> dict[str, Any]:
     image, mounts = cell.job.workload.main_image() or "", cell.job.settings.options.get("mounts", {})
     return {
         "engines": engines_for(cell.cluster, cell.node_type, image),
@@ -29,7 +34,6 @@ def container_order(cell: Cell) -> dict[str, Any]:
             {"source": host_path_of(keys), "target": target, "read_only": bool(keys.get("read-only"))}
             for target, keys in mounts.items()
         ],
-        "auths": read_object(_file(cell.registry_logins)).get("auths", {}) if cell.registry_logins else {},
     }
 
 

@@ -77,7 +77,10 @@ class RemoteProvider:
         return Placement()
 
     def render(self, launch: Launch) -> list[dict[str, Any]]:
-        return [shown_job("Job", launch)]
+        shown = [shown_job("Job", launch)]
+        if launch.cell.node_type.container:
+            shown.append({"kind": "Container", "name": launch.name, **containers.wanted_container(launch.cell)})
+        return shown
 
     def checks(self, node_types: Sequence[NodeType]) -> list[Diagnosis]:
         return self.pools.checks(node_types)

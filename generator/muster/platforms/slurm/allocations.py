@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import re
 import shlex
@@ -37,6 +36,9 @@ _FRESH, _OLDEST, _SHARE_OF_WAIT = 0.1, 20.0, 1 / 8
 # Until a job's nodes have cleaned up, Slurm does not say why it ended.
 _SECONDS_TO_COMPLETE = 45
 _ABOVE_THE_PARTITION = ("PartitionConfig", "PartitionTimeLimit")
+_LIST_ENGINES = """\
+if command -v apptainer || command -v singularity; then echo apptainer singularity; fi
+if srun --help | grep -e --container-image >/dev/null; then echo pyxis; fi"""
 # {(Slurm's job, node)}. Deletions open their own providers, and must not wait for these either.
 _given_up: set[tuple[str, str]] = set()
 
@@ -278,12 +280,16 @@ class Allocations:
         """Looks on the login node, whose srun would show pyxis, but which may lack a program that the nodes have."""
         subject, names = f"node type {node_type.name}: engine", engines_for(self._cluster, node_type)
         try:
-            answer = self._queue.run(orders.verb_script("/"), orders.order("find_engine", names=names, gpus=False))
+            found = self._queue.run(_LIST_ENGINES).split()
         except InfrastructureError as error:
-            if names == ["pyxis"] and "pyxis" in str(error):
-                return Diagnosis(subject, False, str(error))
-            return Diagnosis(subject, True, "not checked: the login node shows none, so only a run can tell")
-        return Diagnosis(subject, True, f"the login node has {json.JSONDecoder().raw_decode(answer)[0]['name']}")
+            return Diagnosis(subject, False, str(error))
+        if name := next((each for each in names if each in found), None):
+            return Diagnosis(subject, True, f"the login node has {name}")
+        if names == ["pyxis"]:
+            return Diagnosis(subject, False, "srun has no `--container-image`, so pyxis is not installed")
+        return Diagnosis(
+            subject, True, "not checked: the login node has none, and only a run shows what the nodes have"
+        )
 
 
 def _step(allocation: Allocation, nodes: Sequence[str], script: str, *options: str) -> str:

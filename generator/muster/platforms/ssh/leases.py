@@ -228,7 +228,7 @@ class Leases:
         node_type, host = of
         subject, names = f"node type {node_type.name}: engine on {host}", engines_for(self._cluster, node_type)
         try:
-            engine = self._rack.ask(host, "find_engine", names=names, gpus=bool(node_type.gpus))
+            engine = self._rack.host(host).ask("find_engine", names=names, gpus=bool(node_type.gpus))
         except InfrastructureError as error:
             return Diagnosis(subject, False, str(error))
         gpus = f", with {engine['gpus']} of {node_type.gpus} GPU(s)" if node_type.gpus else ""

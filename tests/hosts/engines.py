@@ -120,8 +120,10 @@ class ContainerSite(Site):
 
     def assert_nothing_left(self):
         if self.engine == "podman":
+            # Until then, a keeper may still call podman.
+            wait_for(lambda: not [each for each in self.hosts.leftovers() if "/muster-" in each], "the pools to go")
             for node in self.nodes:
-                wait_for(lambda node=node: not self.containers(node), f"the containers on {node} to go")
+                assert self.containers(node) == []
                 # podman keeps these for its user.
                 self.run(node, "kill $(cat /run/podman/run/libpod/tmp/pause.pid); rm /dev/shm/libpod_rootless_lock_*")
         super().assert_nothing_left()

@@ -109,3 +109,17 @@ def test_a_kept_lease_ends_by_itself(site):
 
     assert site.repo.result()["cleanup"] == "kept"
     wait_for(lambda: not site.hosts.leftovers(), "the lease to end")
+
+
+def test_an_elastic_job_goes_on_without_a_node_that_it_has_lost(site):
+    run = 'echo "a world of $WORLD_SIZE"; [ "$WORLD_SIZE" = 1 ] && [ -e /shared/open ] || sleep 600'
+    keys = {"nodes": {"min": 1, "max": 2}, "launcher": "torchrun", "restarts": 3}
+    started = site.with_python().write_job(run=run, **keys).start("run")
+    started.wait_for_line("a world of 2", count=2)
+    site.open_gate()
+
+    site.hosts.kill("n1")
+
+    started.wait()
+    assert site.log(0).endswith("a world of 1\n")
+    site.assert_nothing_left()

@@ -1,4 +1,4 @@
-"""Jobs in their images on SSH hosts and Slurm: real rootless podman, real apptainer, and a stand-in for pyxis."""
+"""Jobs in their images on SSH hosts and Slurm: real podman, Docker and apptainer, and a stand-in for pyxis."""
 
 import base64
 import signal
@@ -9,6 +9,8 @@ from tests.hosts.engines import ContainerSite
 from tests.hosts.sites import GATED, Site, host_of
 from tests.mpi import libraries
 from tests.pipelines.registry import BASE, CREDENTIALS, PASSWORD, USERNAME
+from tests.support.engines import PROGRAMS, USER_ID
+from tests.support.lab import images
 from tests.support.tools import OFFLINE
 
 PODMAN, APPTAINER, PYXIS = "ssh-podman", "slurm-apptainer", "slurm-pyxis"
@@ -200,4 +202,24 @@ def test_preemption_leaves_no_container(site):
 
     run.wait(3)
     assert site.outcome() == ("infrastructure", "evicted")
+    site.assert_nothing_left()
+
+
+def test_docker_on_a_host_removes_what_root_has_written(hosts, repo, engines):
+    """The daemon is that of tests/support/engines.py. The host gets its socket, and a folder under the same path."""
+    engines.env("docker")
+    (hosts.shared / "docker.sock").hardlink_to(engines.folder / "docker.sock")
+    joining = f"echo docker:x:{USER_ID}:tester >>/etc/group; ln -s {PROGRAMS}/deb/usr/bin/docker /usr/local/bin"
+    hosts.run("n0", f"{joining}; mkdir -p {hosts.shared}; mount --bind /shared {hosts.shared}", "root")
+    site = Site("ssh", hosts, repo)
+    site.cluster |= {"workdir": str(hosts.shared), "init": "export DOCKER_HOST=unix:///shared/docker.sock"}
+    site.node_type |= {"hosts": [hosts.address("n0")], "container": True, "container-args": ["--user=0"]}
+    site.write_job(image=images.PYTHON, nodes=1, run="mkdir -p of/root; echo user $(id -u) in $PWD")
+    repo.env["GITHUB_REPOSITORY_ID"] = "170017"
+
+    assert "docker" in repo.muster("doctor").output
+    repo.muster("run")
+
+    assert site.log(0) == "user 0 in /muster/work\n"
+    assert engines.things("docker", "muster-repo=170017") == []
     site.assert_nothing_left()

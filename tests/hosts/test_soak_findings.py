@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from muster.agent import links
+from muster.model.provider import Revoked
 from muster.platforms.remote.site import Member
 from tests.clouds.lane import Lane
 from tests.hosts.sites import GATED, host_of, only
@@ -96,3 +97,13 @@ def test_a_node_without_a_route_to_node_0_does_not_wait_out_the_start_timeout(ho
 
     with pytest.raises(OSError, match="Network is unreachable"):
         links.dial(hosts.address("n0"), [61_000], "token", seconds=3600)
+
+
+@only("slurm")
+def test_an_allocation_that_slurm_has_put_back_into_the_queue_is_given_up(site, tmp_path, monkeypatch):
+    lane = Lane(site.as_cloud(tmp_path, monkeypatch), tmp_path).wait()
+    job = site.hosts.slurm_jobs()[0]["id"]
+
+    site.hosts.run("login", f"scontrol update JobId={job} Requeue=1 && scontrol requeue {job}", "root")
+
+    wait_for(lambda: isinstance(lane.pools.poll(lane.pool.request), Revoked), seconds=60)

@@ -29,13 +29,14 @@ def attach(
     `age` is given for a pool that has been here and cannot have ended by itself, and is at least its age in seconds.
     """
     pool = machine.pool(name)
+    ran_throughout = age is not None and _seconds_since_restart() > age
     machine.check_workdir()
     if patience and not _wait_aloud(pool.bell.exists, patience):
         sys.exit(NO_KEEPER_YET)
     # A keeper opens its bell as soon as it has made it.
     if not wait_until(pool.ring, 0.5):
         # A killed keeper leaves its folder, which only a restart or a deletion takes away.
-        was_deleted = age is not None and not pool.path.exists() and _seconds_since_restart() > age
+        was_deleted = ran_throughout and not pool.path.exists()
         _remove_if_orphaned(pool)
         sys.exit(ENDINGS[RELEASED] if was_deleted else NO_KEEPER)
     job = pool.job(job_name)

@@ -101,9 +101,9 @@ class PoolFolder:
     def remove(self) -> None:
         """Kills all that runs for the pool, and removes its files. What fails leaves it listed."""
         if _is_own(self.path):
+            kill_marked(POOL_MARK, str(self.path))  # first, since a receiver would go on making files
             for job in self.jobs():
                 job.remove()
-            kill_marked(POOL_MARK, str(self.path))
             _remove_tree(self.path / _IMAGES)  # which can take long, so the pool stays listed meanwhile
             for each in self.path.parent.glob(f"{self.name}.*"):
                 # The link by which a batch script's steps find this folder under node 0's name.
@@ -219,8 +219,8 @@ def _write(path: Path, record: Record) -> None:
 
 def _remove_tree(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():  # a job may have left folders that are read-only
-        script = 'chmod -R u+rwX "$0"; rm -rf "$0"'
+    if folder.exists():  # a job may have left folders that are read-only, or its payload may still be arriving
+        script = 'for try in 1 2 3 4; do chmod -R u+rwX "$0"; rm -rf "$0" && break; sleep 0.5; done'
         done = subprocess.run(["sh", "-c", script, str(folder)], capture_output=True, text=True, errors="replace")
         if folder.exists():
             raise Trouble(f"{folder} cannot be removed: {done.stderr.strip()[-300:]}")

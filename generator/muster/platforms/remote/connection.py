@@ -71,15 +71,19 @@ class MemberConnection(NodeConnection):
     @contextmanager
     def _start_receiver(self, stop: Stop, silence: float) -> Iterator[Command]:
         shell, script = self._site.route(self._pool, self.member, orders.verb_script(self._site.workdir))
-        known = {"patience": self._seconds_for_keeper(), "sharer": self._sharer, "age": self._age_of_new_pool()}
-        order = orders.order("attach", name=self._pool, job_name=self._job, record=self._record, **known)
         with shell.start(script, silence=silence, stop=stop) as command:
             try:
-                command.write(order)
+                # The order holds a time, and a login to a node that is restarting can take long.
+                if command.await_beginning():
+                    command.write(self._order())
                 yield command
             except TryAgain:
                 self._note_end(command)
                 raise
+
+    def _order(self) -> bytes:
+        known = {"patience": self._seconds_for_keeper(), "sharer": self._sharer, "age": self._age_of_new_pool()}
+        return orders.order("attach", name=self._pool, job_name=self._job, record=self._record, **known)
 
     def _seconds_for_keeper(self) -> float:
         if self._threads.offsets(self.node):

@@ -56,6 +56,7 @@ class Allocations:
         self._waiting_since: dict[str, float] = {}
         self._completing_since: dict[str, float] = {}
         self._sizes: dict[str, int] = {}
+        self._started: set[str] = set()
         self._fitted: set[str] = set()
         self._granted: dict[str, Sequence[Member]] = {}
 
@@ -87,6 +88,11 @@ class Allocations:
         allocation, least = self._awaited(request.name), self._sizes.get(request.name, request.shape.nodes.min)
         if not least:
             return Ready()
+        if allocation and allocation.state != "PENDING":
+            self._started.add(allocation.id)
+        elif allocation and (allocation.id in self._started or states.was_requeued(allocation)):
+            # It would wait for two minutes, or for an operator.
+            return Revoked(f"Slurm could not launch job {allocation.id}, and has put it back into the queue")
         if allocation and allocation.reason in _ABOVE_THE_PARTITION and self._fit_partition(allocation, request.shape):
             return Pending(f"job {allocation.id} is pending")
         if not (allocation and allocation.state == "RUNNING"):

@@ -50,6 +50,11 @@ def advice_on_time(shape: Shape) -> str:
     return f"{needed}; lower `timeout`, `test-retries` or `keep`, or choose another `partition`"
 
 
+def was_requeued(allocation: Allocation) -> bool:
+    """Says whether a waiting job's reason shows a failed launch, after which Slurm disregards --no-requeue."""
+    return "requeued" in allocation.reason
+
+
 def before_any_job(allocation: Allocation | None, shape: Shape) -> Pending | Refused | Revoked:
     """Returns the state of a pool that is not running."""
     if allocation is None or allocation.has_ended:

@@ -47,7 +47,7 @@ class RemoteBackend:
 
     def shell(self, launch: Launch, node: int, command: list[str]) -> int:
         for job in self._site.jobs({JOB: launch.name}):
-            for member in self._site.members(job.pool)[node : node + 1]:
+            for member in self._site.pools.members(job.pool)[node : node + 1]:
                 script = enter_script(self._site.workdir, job.pool, job.name, command)
                 shell, routed = self._site.route(job.pool, member, script, terminal=True)
                 return shell.interact(routed)

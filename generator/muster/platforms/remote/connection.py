@@ -94,7 +94,7 @@ class MemberConnection(NodeConnection):
 
     def _age_of_new_pool(self) -> float | None:
         """Returns the age of the run, if this node has just had a keeper, to which no job has come."""
-        has_had_keeper = not self._site.keepers_lag and self._site.granted(self._pool)
+        has_had_keeper = not self._site.keepers_lag and self._site.pools.granted(self._pool)
         if has_had_keeper and self._began and not self._threads.offsets(self.node):
             return time.time() - int(self._began) / 1e6
         return None

@@ -87,7 +87,7 @@ class PoolObserver:
         while not self._threads.stop.is_set():
             try:
                 # A pool that has lost a node since it was ready has no members, and nobody polls it any more.
-                found = self._site.granted(self._pool) or self._site.members(self._pool)
+                found = self._site.pools.granted(self._pool) or self._site.pools.members(self._pool)
                 if members := found[: self._launch.spec.max_nodes]:
                     self._site.announce(self._launch, self._pool)
                     write_atomically(self._launch.folder / _MEMBERS, json.dumps([asdict(each) for each in members]))
@@ -113,7 +113,7 @@ class PoolObserver:
         if fault:
             connection.close()
             if fault.reason is Reason.NODE_LOST and not connection.fault:
-                self._site.give_up_on(self._pool, connection.member)
+                self._site.pools.give_up_on(self._pool, connection.member)
             self._threads.emit(replace(fault, node=connection.node, gone=True))
         return bool(fault)
 

@@ -45,12 +45,12 @@ class RemoteAccess:
         return RemoteBackend(self._site)
 
     def nodes(self, placement: Placement) -> list[Node]:
-        members = self._site.members(placement.name) if isinstance(placement, InPool) else ()
+        members = self._site.pools.members(placement.name) if isinstance(placement, InPool) else ()
         return [Node(member.name, member.address, ready=True) for member in members]
 
     def environment(self, placement: Placement, folder: Path) -> dict[str, str]:
         assert isinstance(placement, InPool)
-        hosts = ",".join(member.name for member in self._site.members(placement.name))
+        hosts = ",".join(member.name for member in self._site.pools.members(placement.name))
         return {"MUSTER_POOL_HOSTS": hosts, **self._site.environment(placement.name, folder)}
 
 
@@ -71,7 +71,7 @@ class RemoteProvider:
     """The Provider of a site, all of whose jobs run in pools."""
 
     def __init__(self, site: Site) -> None:
-        self.cluster, self.pools = RemoteCluster(site), site
+        self._site, self.cluster, self.pools = site, RemoteCluster(site), site.pools
 
     def existing_nodes(self, node_type: NodeType) -> Placement:
         return Placement()
@@ -83,7 +83,7 @@ class RemoteProvider:
         return shown
 
     def checks(self, node_types: Sequence[NodeType]) -> list[Diagnosis]:
-        return self.pools.checks(node_types)
+        return self._site.checks(node_types)
 
     def setup_guide(self, node_types: Sequence[NodeType]) -> dict[str, str]:
         return {}

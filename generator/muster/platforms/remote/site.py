@@ -42,7 +42,20 @@ class ListedJob:
     with_pool: bool = False
 
 
-class Site(Pools, Protocol):
+class Reservations(Pools, Protocol):
+    """Pools of machines that are there already."""
+
+    def members(self, pool: str) -> Sequence[Member]:
+        """Returns the pool's nodes in order, or none unless it has them all. Asking often costs nothing."""
+
+    def granted(self, pool: str) -> Sequence[Member]:
+        """Returns the nodes with which the last `poll` found the pool ready, whatever has become of them."""
+
+    def give_up_on(self, pool: str, member: Member) -> None:
+        """Notes that a member is lost, so that no deletion waits for it."""
+
+
+class Site(Protocol):
     """Machines of which a lane reserves some as its pool. Each has a keeper for as long as that lasts."""
 
     # The folder on the nodes that holds the pools' folders, with its variables still in it.
@@ -50,20 +63,14 @@ class Site(Pools, Protocol):
     # Whether a pool can have its members before their keepers have started.
     keepers_lag: bool
 
-    def members(self, pool: str) -> Sequence[Member]:
-        """Returns the pool's nodes in order, or none unless it has them all. Asking often costs nothing."""
-
-    def granted(self, pool: str) -> Sequence[Member]:
-        """Returns the nodes with which this site's last `poll` found the pool ready, whatever has become of them."""
+    @property
+    def pools(self) -> Reservations: ...
 
     def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
         """Returns a shell, and the script with which it runs this one for sh on the member."""
 
     def loss(self, pool: str, member: Member) -> Fault | None:
         """Returns why the pool has ended or lost this member, if the site knows. Raises TryAgain until it does."""
-
-    def give_up_on(self, pool: str, member: Member) -> None:
-        """Notes that a member is lost, so that no deletion waits for it."""
 
     def check(self, launch: Launch) -> None:
         """Raises BadInput or InfrastructureError if the launch could never get its nodes."""

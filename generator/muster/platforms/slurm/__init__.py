@@ -24,9 +24,9 @@ _LONG_OPTION = keys.matching(
 
 def _open(cluster: ClusterConfig) -> Provider:
     from muster.platforms.remote.provider import RemoteProvider
-    from muster.platforms.slurm.allocations import Allocations
+    from muster.platforms.slurm.site import SlurmSite
 
-    return RemoteProvider(Allocations(cluster))
+    return RemoteProvider(SlurmSite(cluster))
 
 
 def _read_script(source: ForeignFile) -> Job | None:

@@ -146,3 +146,9 @@ class Rejected(InfrastructureError):
 
     def __init__(self, message: str) -> None:
         super().__init__(Reason.PROVIDER, message)
+
+
+def seconds_in(duration: str) -> int:
+    """Reads a time as squeue prints it: [[days-]hours:]minutes:seconds."""
+    parts = reversed(re.findall(r"\d+", duration))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))

@@ -8,9 +8,10 @@ import re
 from muster.agent.boot import NO_PYTHON
 from muster.agent.events import Fault
 from muster.agent.reasons import Reason
+from muster.core.errors import InfrastructureError
 from muster.core.retry import Pending
 from muster.model.provider import Refused, Revoked, Shape
-from muster.platforms.slurm.queue import Allocation
+from muster.platforms.slurm.queue import Allocation, Rejected
 
 # sbatch accepts such a job, which would then wait for ever.
 _NEVER_STARTS = re.compile(r"Partition(Node|Time)Limit|Invalid(Account|QOS)|\w+NotAllowed|\w+PerJob(Limit)?|QOSMin\w+")
@@ -71,3 +72,11 @@ def before_any_job(allocation: Allocation | None, shape: Shape) -> Pending | Ref
             fix = advice_on_time(shape)
         return Refused(Reason.UNSCHEDULABLE, f"Slurm would never start job {allocation.id}{reason}. {fix}")
     return Pending(f"job {allocation.id} is {allocation.state.lower()}{reason}")
+
+
+def refusal(error: Rejected, shape: Shape) -> InfrastructureError:
+    """Returns the error for a request that sbatch has not taken."""
+    said = str(error).replace("sbatch: error: ", "")
+    said += f". {advice_on_time(shape)}" if re.search("time-min|time limit|WallDuration", said) else ""
+    asked = f" with the script's options ({' '.join(shape.nodes.request)})" if shape.nodes.request else ""
+    return InfrastructureError(Reason.UNSCHEDULABLE, f"Slurm refuses node type {shape.node_type.name}{asked}: {said}")

@@ -29,9 +29,9 @@ def hosts_of(node_type: NodeType) -> dict[str, str | None]:
 
 def _open(cluster: ClusterConfig) -> Provider:
     from muster.platforms.remote.provider import RemoteProvider
-    from muster.platforms.ssh.leases import Leases
+    from muster.platforms.ssh.site import SshSite
 
-    return RemoteProvider(Leases(cluster))
+    return RemoteProvider(SshSite(cluster))
 
 
 def _validate(cluster: ClusterConfig, node_type: NodeType) -> None:

@@ -7,6 +7,7 @@ import pytest
 from muster.agent import links
 from muster.model.provider import Revoked
 from muster.platforms.remote.site import Member
+from muster.platforms.slurm.site import SlurmSite
 from tests.clouds.lane import Lane
 from tests.hosts.sites import GATED, host_of, only
 from tests.support.waiting import wait_for
@@ -83,8 +84,9 @@ def test_a_pool_that_is_hit_as_soon_as_it_is_ready_still_says_where_its_job_was_
     if site.platform == "ssh":
         kill_keeper(site, "n1")
     else:
-        assert lane.pools.loss(pool, Member("n1", "n1", "n1")) is None
-        assert lane.pools.loss(pool, Member("n2", "n2", "n2")).reason == "node-lost", "as after a requeue"
+        slurm = SlurmSite(lane.cluster)
+        assert slurm.loss(pool, Member("n1", "n1", "n1")) is None
+        assert slurm.loss(pool, Member("n2", "n2", "n2")).reason == "node-lost", "as after a requeue"
         site.hosts.preempt()
 
     wait_for(lambda: not lane.pools.members(pool))

@@ -7,7 +7,7 @@ inputs:
   cells:
     description: The plan action's `cells`. Each needs a passing result.
   plan:
-    description: What else the plan said, as a NAME=VALUE on each line. With `count=`, the step fails unless `cells` has that many. Generated workflows also pass `repeats`, `has-inputs` and `beyond-cleanup`.
+    description: What else the plan said, as a NAME=VALUE on each line. With `count=`, the step fails unless `cells` has that many. Generated workflows also pass `suite`, `repeats`, `has-inputs` and `beyond-cleanup`.
   jobs:
     description: The results of the jobs that must have succeeded, as a NAME=RESULT on each line.
   partial:

@@ -5,6 +5,10 @@ import shutil
 import signal
 import sys
 
+import pytest
+
+from muster.agent.containers.docker import Docker
+from muster.agent.containers.engine import EngineError
 from muster.agent.process import kill_marked, marked
 from muster.agent.spec import NODE_MARK
 from tests.containers.conftest import Box, on_docker, on_podman, write_config
@@ -27,6 +31,7 @@ def job_folder(box):
     return folder
 
 
+@on_docker
 def test_job_wait_goes_on_after_muster_and_the_engines_clients_are_killed(box):
     write_config(box.repo, BLOCKS | {"secrets": ["TOKEN"]})
     box.repo.env["TOKEN"] = "a-secret-value"
@@ -112,6 +117,7 @@ def test_a_pull_that_hangs_ends_at_start_timeout(box):
     box.assert_nothing_left()
 
 
+@on_docker
 def test_pool_delete_needs_only_the_labels_and_spares_other_repositories(box, tmp_path):
     other = Box(Repo(tmp_path / "other"), box.engines, box.engine)
     for each in (box, other):
@@ -150,6 +156,25 @@ def test_sweeps_remove_what_has_expired(box):
     assert len(box.engines.things(box.engine, f"muster-repo={stranger}")) == 2
 
 
+def test_a_copy_of_a_node_is_spared_and_is_named_where_it_holds_the_network(box):
+    name = f"muster-{box.id}"
+    leave_behind(box, name, box.id, expires=1)
+    box.call("commit", f"{name}-0", f"localhost/{name}")
+    box.call("run", "--detach", f"--name=my-{name}", f"--network={name}", f"localhost/{name}")
+    said = write_config(box.repo, {"run": "true"}).muster("sweep", code=3).output
+    assert f"network {name} is still used by my-{name}" in said
+    assert box.things() == [f"my-{name}", name]
+    box.call("kill", f"my-{name}")
+
+
+@on_docker
+def test_files_that_cannot_be_removed_are_named(box, tmp_path):
+    engine = Docker(shutil.which("docker", path=box.repo.env["PATH"]))
+    with pytest.raises(EngineError, match=f"No such image.*sudo rm -rf {tmp_path}$"):
+        engine.empty_folder(tmp_path, "lab.test/gone:1", {"muster-job": box.id})
+
+
+@on_podman
 def test_a_kept_container_can_be_entered(box):
     job = {"setup": "export FROM_SETUP=yes", "run": "touch /tmp/evidence; exit $RANK", "grace": "1s"}
     run = write_config(box.repo, job, False).muster("run", "--local", "--container", "--keep=10m", code=1)

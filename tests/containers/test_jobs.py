@@ -62,6 +62,8 @@ def test_each_node_is_a_machine_of_its_own(box, tmp_path):
     result = box.repo.result()
     assert result["checks"]["code"]["state"] == "proven"
     assert "nothing is mounted at /models: on this machine only `host-path` can be" in result["notes"]
+    (digest,) = result["image_digests"]
+    assert digest in box.call("image", "inspect", images.PYTHON)
     assert 'filename="describe.py"' in box.repo.read("muster-results/coverage.xml")
     box.assert_nothing_left()
 
@@ -125,13 +127,15 @@ def test_an_ordinary_user_can_install_and_owns_what_comes_back(users_repo, engin
 
 
 @pytest.mark.parametrize(
-    ("image", "reason", "words"),
+    ("box", "image", "reason", "words"),
     [
-        (images.NO_PYTHON, "image-unfit", "has no Python 3.9 or later"),
-        (images.NO_SHELL, "image-unfit", "has no `sh`"),
-        ("127.0.0.1:1/absent:1", "image-pull", "cannot pull 127.0.0.1:1/absent:1"),
+        ("podman", images.NO_PYTHON, "image-unfit", "has no Python 3.9 or later"),
+        ("docker", images.NO_SHELL, "image-unfit", "has no `sh`"),
+        ("podman", images.NO_SHELL, "image-unfit", "has no `sh`"),
+        ("docker", "127.0.0.1:1/absent:1", "image-pull", "cannot pull 127.0.0.1:1/absent:1"),
     ],
-    ids=["python", "sh", "pull"],
+    ids=["python", "docker-sh", "podman-sh", "pull"],
+    indirect=["box"],
 )
 def test_an_image_that_will_not_do(box, image, reason, words):
     run = write_config(box.repo, {"image": image, "run": "true"}).muster("run", code=3)
@@ -152,7 +156,33 @@ def test_a_copy_of_latest_is_used_with_a_note_where_it_cannot_be_pulled(box):
 def test_gpus_that_the_engine_cannot_hand_over(box, nvidia_smi):
     write_config(box.repo, {"run": "true"}, node_type={"gpus": 1})
     run = box.repo.muster("run", env=nvidia_smi(2, box.repo.env["PATH"]), code=3)
-    assert "did not start" in run.output and "Install the NVIDIA Container Toolkit" in run.output
+    assert re.search("did not start: .*could not select device driver.*Install the NVIDIA", run.output)
+    box.assert_nothing_left()
+
+
+@on_docker
+def test_the_engine_is_asked_which_gpus_are_in_use(box, nvidia_smi):
+    name = f"muster-{box.id}"
+    labels = [f"--label=muster-job={name}", "--label=muster.gpus=0,2"]
+    box.call("run", "--detach", "--network=none", *labels, f"--name={name}-0", "lab.test/pause:1")
+    write_config(box.repo, {"run": "true", "nodes": 1}, node_type={"gpus": 2})
+    box.repo.muster("run", env=nvidia_smi(3, box.repo.env["PATH"]), code=3)  # since there is no toolkit
+    box.call("rm", "--force", f"{name}-0")
+    assert "the job shares GPU 0 with another job" in box.repo.result()["notes"][0]
+
+
+def test_a_misspelt_option_is_bad_input(box):
+    run = write_config(box.repo, {"run": "true"}, node_type={"container-args": ["--ulimt", "x"]}).muster("run", code=2)
+    assert re.search(r"node-types.box: `container-args`: \w+ says: .*unknown flag: --ulimt", run.output)
+
+
+@on_docker
+def test_a_user_who_cannot_use_the_nodes_folder_is_no_fault_of_the_infrastructure(box):
+    write_config(box.repo, {"run": "true", "infra-retries": 1}, node_type={"container-args": ["--user=1000"]})
+    assert "Traceback" not in box.repo.muster("run", code=1).output
+    result = box.repo.result()
+    assert (result["reason"], result["earlier_tries"]) == ("container-args", [])
+    assert "`--user=1000` in `container-args`" in result["message"] and "--local" not in result["rehearse"]
     box.assert_nothing_left()
 
 
@@ -181,6 +211,7 @@ def test_a_built_image_is_pulled_with_a_login_that_stays_nowhere(box, registry, 
 
     assert f"built for {box.engine}" in run.stdout
     assert f"pulling {registry.host}/{box.engine}/app@sha256:" in run.output
+    assert box.repo.result()["image_digests"][0].startswith(f"{registry.host}/{box.engine}/app@sha256:")
     commands = (tmp_path / "commands.txt").read_text()
     assert "pull --quiet -- " in commands and PASSWORD not in commands
     assert not [path for path in tmp_path.rglob("*.json") if "auths" in path.read_text()]

@@ -7,12 +7,14 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from muster.agent.containers.arguments import refusals
+from muster.agent.containers.arguments import refusals, refusals_on_this_machine
 from muster.agent.containers.docker import Docker, Podman
 from muster.agent.containers.engine import Container, fault_of_early_end
 from muster.agent.containers.gpus import AMD, NVIDIA, Gpu, visible_gpus
 from muster.platforms.local.containers.layout import share_out
+from muster.platforms.local.containers.sharing import news_of_sharing
 from tests.containers.conftest import write_config
+from tests.support.drivers import driver
 from tests.support.tools import REPOSITORY, tool
 
 JOB = {"run": "true"}
@@ -37,6 +39,17 @@ CONTAINER = Container("job-0", "image", "/folder")
         ("-l muster-repo=1", "by such labels"),
         ("--gpus all", "share of the GPUs"),
         ("--device=/dev/dri", "share of the GPUs"),
+        ("-e NVIDIA_VISIBLE_DEVICES=all", "share of the GPUs"),
+        ("--privileged true", "`true` is no option"),
+        ("--init ubuntu", "`ubuntu` is no option"),
+        ("--shm-size", "`--shm-size` needs a value"),
+        ("-v --init", "`--volume` needs a value"),
+        ("--help", "start no container"),
+        ("-e HF_TOKEN", "under the job's `secrets`"),
+        ("--env=HF_*", "under the job's `secrets`"),
+        ("-v ./data:/data", "absolute path"),
+        ("-v /data:/muster/home/.cache", "such as HF_HOME"),
+        ("-e A= --privileged=true --ipc host -v cache:/cache", ""),
         ("--ipc=host ubuntu", "`ubuntu` is no option"),
         ("-v /data:/data --ulimit memlock=-1 --pids-limit -1 --device /dev/infiniband --privileged -u 0", ""),
     ],
@@ -44,6 +57,13 @@ CONTAINER = Container("job-0", "image", "/folder")
 def test_container_args(arguments, words):
     found = list(refusals(arguments.split(), shares_gpus=True))
     assert len(found) == bool(words) and words in "".join(found)
+
+
+def test_what_container_args_need_of_the_machine(tmp_path):
+    (tmp_path / "env").write_text("# a comment\nA=1\nHF_TOKEN\n")
+    arguments = ["-v", f"{tmp_path}:/a", "-v", "/scratch", "-v", f"{tmp_path}/no:/b", f"--env-file={tmp_path}/env"]
+    missing, bare = refusals_on_this_machine(arguments)
+    assert f"has no {tmp_path}/no" in missing and "`HF_TOKEN`" in bare
 
 
 def test_a_link_to_the_socket_is_refused(tmp_path, monkeypatch):
@@ -89,6 +109,9 @@ def test_only_a_job_with_containers_asks_an_engine(repo, tmp_path):
     assert (
         "containers need an engine, but docker does not answer: the daemon is down" in repo.muster("run", code=3).output
     )
+    for command in (["pool", "delete", "--run=7"], ["sweep"]):
+        assert "containers may be left, since docker does not answer" in repo.muster(*command, code=3).output
+    assert "may be left" not in write_config(repo, JOB, False).muster("sweep").output
 
 
 def test_render_shows_each_command_without_secrets(repo):
@@ -151,6 +174,42 @@ def test_shares_of_two_nodes(present, each, in_use, shares):
     assert ["".join(gpu.device for gpu in share) for share in share_out(gpus, 2, each, list(in_use))] == shares
 
 
+@pytest.mark.parametrize(
+    ("shares", "arguments", "in_use", "news"),
+    [
+        ("0 1", [], "2", []),
+        ("0 1", [], "1", [("Notice", "shares GPU 1 with another job")]),
+        ("0 0", [], "", [("NodesShareGpus", "fewer than one for each")]),
+        ("0 1", ["--privileged"], "", [("NodesShareGpus", "all of the machine's GPUs")]),
+        ("0", ["--privileged"], "", [("Notice", "all of the machine's GPUs")]),
+    ],
+)
+def test_sharing_is_said(shares, arguments, in_use, news):
+    containers = [replace(CONTAINER, gpus=[Gpu(NVIDIA, each)], arguments=arguments) for each in shares.split()]
+    for event, (kind, words) in zip(news_of_sharing(containers, list(in_use)), news, strict=True):
+        assert type(event).__name__ == kind and words in repr(event)
+
+
+def test_without_containers_shared_gpus_and_an_unused_image_are_said(repo):
+    job = {
+        "run": "${{ matrix.run }} python -c 1",
+        "env": driver(2),
+        "coverage": False,
+        "launcher": "plain",
+        "nodes": 2,
+        "image": "unused:1",
+    }
+    matrix = {"node-type": ["box"], "run": ["env", "CUDA_VISIBLE_DEVICES=$NODE_RANK"]}
+    box = {"cluster": "local", "runs-on": "gpu", "gpus": 1}
+    repo.write({"muster.yml": {"node-types": {"box": box}, "suites": {"s": {"matrix": matrix, "defaults": job}}}})
+    repo.muster("run")
+
+    apart, shared = sorted(repo.results().values(), key=lambda each: each["matrix"]["run"])
+    assert (apart["checks"]["devices"]["state"], shared["checks"]["devices"]["state"]) == ("proven", "unproven")
+    assert "see the same GPUs. To give each its own, add `container: true`" in shared["checks"]["devices"]["detail"]
+    assert "the image unused:1 was not used" in shared["notes"][0]
+
+
 def test_the_engines_need_only_the_agent_and_python_3_9():
     script = """import sys; sys.path.insert(0, sys.argv[1])
 from agent.containers import docker, engine
@@ -194,3 +253,21 @@ def test_the_options_that_hand_over_gpus(engine, gpus, options):
 )
 def test_a_container_that_did_not_start_is_worth_another_try_only_if_the_engine_went_away(said, reason):
     assert fault_of_early_end(0, "image", 125, said).reason == reason
+
+
+CANCELED = 'time="2026-01-01T00:00:00Z" level=error msg="error waiting for container: context canceled"'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "said", "reason", "words"),
+    [
+        ("--user=nosuch", 125, f"unable to find user nosuch: none.\n{CANCELED}", "container-args", "nosuch: none. Cor"),
+        ("--init", 125, f"could not select device driver.\n{CANCELED}", "provider", "device driver. Install the"),
+        ("--init", 125, "no space left on device", "provider", "may be in the node type's `container-args`"),
+        ("--device=/dev/ib", 125, 'adding custom device "/dev/ib": no such file', "container-args", "/dev/ib"),
+        ("-u 1000", 1, "PermissionError: [Errno 13] Permission denied: '/muster/home'", "container-args", "user=1000"),
+    ],
+)
+def test_the_cause_of_a_container_that_did_not_start(arguments, code, said, reason, words):
+    fault = fault_of_early_end(0, "image", code, said, arguments=arguments.split())
+    assert fault.reason == reason and words in fault.message

@@ -107,6 +107,7 @@ def test_mpi_ranks_form_one_world(site):
     keys = libraries.keys("openmpi5") | {"checks": {"world": "required"}}
     site.log_in().write_job(run="./program pass", processes=2, **keys).muster("run")
 
+    assert len(site.repo.result()["image_digests"]) == (site.engine == "podman")
     assert site.log(3).endswith("rank 3 of 4 on node 1\n")
     site.assert_nothing_left()
 
@@ -164,6 +165,12 @@ def test_a_missing_engine(hosts, repo, platform, engine):
     site.assert_nothing_left()
 
 
+def test_an_image_without_container_gets_a_note(hosts, repo):
+    Site("ssh", hosts, repo).write_job(image="unused:1", run="true", nodes=1).muster("run")
+
+    assert "the image unused:1 was not used" in repo.result()["notes"][0]
+
+
 @on(PODMAN)
 def test_deletion_after_everything_was_killed_removes_only_the_jobs_own_container(site):
     site.repo.env["MUSTER_RUN"] = "7"
@@ -172,8 +179,9 @@ def test_deletion_after_everything_was_killed_removes_only_the_jobs_own_containe
     run = site.log_in().write_job(run=run, nodes=1, mounts=SHARED).start("run")
     host_of(run, 0)
     (name,) = site.containers("n0")
-    label = f"--label=muster-job={name.removesuffix('-0')}"
-    site.run("n0", f"podman create --name=bystander {label} {site.image} true")
+    # All its labels, as a container has them whose image is a `podman commit` of it.
+    template = "{{range $key, $value := .Config.Labels}}--label={{$key}}={{$value}} {{end}}"
+    site.run("n0", f"podman create --name=bystander $(podman inspect --format='{template}' {name}) {site.image} true")
     run.signal(signal.SIGKILL).wait(None)
     site.hosts.run("n0", "pkill -KILL -u tester -f 'muster_agent contai[n]|import binasci[i]|podman ru[n]'", "root")
     assert len(site.containers("n0")) == 2

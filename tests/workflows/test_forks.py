@@ -6,6 +6,7 @@ from muster.core.errors import BadInput
 from tests.support import lint
 from tests.support.act import Act, pull_request
 from tests.workflows.helpers import CLOUD, JOB, config, generate
+from tests.workflows.test_runners import plan
 
 RUN = {"pull_request": {"forks": "run"}}
 REVIEWED = "muster-reviewed/**"
@@ -59,6 +60,46 @@ def test_plan_refuses_it_too_and_only_in_that_suite(repo):
 def test_any_forks_code_on_ones_own_runner_gets_a_warning(repo, capfd, node_type, label, warns):
     generate(repo, config(BOX, on={"pull_request": {"forks": "run", **label}}, matrix={"node-type": [node_type]}))
     assert ("without a review" in capfd.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
+    ("runs_on", "warns"),
+    [("ubuntu-22.04-gpu", True), ("ubuntu-latest-8-cores", True), ("ubuntu-24.04-arm", False), (["macos-15"], False)],
+)
+def test_a_label_that_only_begins_like_githubs_gets_it_too(repo, capfd, runs_on, warns):
+    generate(repo, config(on=RUN, **{"runs-on": runs_on}))
+    assert ("without a review" in capfd.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("branches", [{}, {"branches": ["main"]}])
+def test_paths_against_any_base_get_a_warning(repo, capfd, branches):
+    generate(repo, config(on={"pull_request": {"forks": "run", **branches}}, paths=["muster.yml"]))
+    assert ("green check that tested nothing" in capfd.readouterr().err) != bool(branches)
+
+
+@pytest.mark.parametrize(
+    ("push", "warns"),
+    [
+        ({}, True),
+        ({"branches": ["**"]}, True),
+        ({"branches-ignore": ["x"]}, True),
+        ({"branches": ["*"]}, False),
+        ({"branches-ignore": [REVIEWED]}, False),
+        ({"tags": ["v*"]}, False),
+    ],
+)
+def test_another_suite_that_a_reviewed_commit_starts_gets_a_warning(repo, capfd, push, warns):
+    content = config(on={"pull_request": {"forks": "reviewed"}})
+    content["suites"]["other"] = {"on": {"push": push}, "defaults": JOB | {"secrets": ["PROD"]}}
+    generate(repo, content)
+    assert ("needs the secret PROD, also runs each fork's commit" in capfd.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, {"label": "ok"}), ({"label": "ok"}, {"label": "other"})])
+def test_a_label_that_was_not_generated_makes_the_workflow_stale(repo, before, after):
+    workflow = generate(repo, config(on={"pull_request": {"forks": "run", **before}}))
+    repo.write({"muster.yml": config(on={"pull_request": {"forks": "run", **after}})})
+    assert f"stale (it lacks forks run with the label '{after['label']}'" in plan(repo, workflow, code=2)
 
 
 QUEUE = "gh-readonly-queue/**"

@@ -46,6 +46,7 @@ def test_the_gate(repo, jobs, cells, code, verdict, why):
     ("plan", "planned", "code", "why"),
     [
         ("count=0", "success", 0, "✅"),
+        ("count=0\nsuite=gpu", "success", 0, "muster gpu\n\n**no cells**\n\nNothing was tested"),
         ("count=2", "success", 3, "did not arrive"),
         ("count=", "success", 3, "did not arrive"),
         ("count=0\nhas-inputs=false", "success", 3, "did not arrive"),

@@ -149,3 +149,11 @@ def test_a_lane_first_removes_what_a_run_that_has_ended_left_on_its_runner(repo)
     assert re.findall(r"deleted local job .*: attempt 1 of run (\d+) is over", log) == ["100"]
     assert "101" in repo.muster("pool", "list", f"--repo={REPOSITORY_ID}").stdout
     repo.muster("pool", "delete", "--run=101", f"--repo={REPOSITORY_ID}")
+
+
+@pytest.mark.parametrize("runs_on", ["windows-latest", ["self-hosted", "Windows"], {"labels": ["windows-2025"]}])
+def test_a_windows_runner_is_refused_for_a_node_type_and_warned_of_for_a_suite(repo, capfd, runs_on):
+    with pytest.raises(BadInput, match=r"node-types\.box\.runs-on: .* is a Windows runner"):
+        generate(repo, config(boxes(box={"runs-on": runs_on}), matrix={"node-type": ["box"]}))
+    generate(repo, config(**{"runs-on": runs_on}))
+    assert "is a Windows runner" in capfd.readouterr().err

@@ -196,6 +196,7 @@ jobs:
           plan: |
             count=${{ needs.plan.outputs.count }}
             has-inputs=${{ needs.plan.outputs.inputs != '' }}
+            suite=azureml
           partial: ${{ needs.plan.outputs.partial }}
           jobs: |
             plan=${{ needs.plan.result }}

@@ -227,6 +227,7 @@ jobs:
           plan: |
             count=${{ needs.plan.outputs.count }}
             repeats=${{ needs.plan.outputs.repeats }}
+            suite=ddp
           partial: ${{ needs.plan.outputs.partial }}
           jobs: |
             plan=${{ needs.plan.result }}

@@ -142,6 +142,7 @@ jobs:
           cells: ${{ needs.plan.outputs.cells }}
           plan: |
             count=${{ needs.plan.outputs.count }}
+            suite=hello
           partial: ${{ needs.plan.outputs.partial }}
           jobs: |
             plan=${{ needs.plan.result }}

@@ -273,6 +273,7 @@ jobs:
           cells: ${{ needs.plan.outputs.cells }}
           plan: |
             count=${{ needs.plan.outputs.count }}
+            suite=e2e
           partial: ${{ needs.plan.outputs.partial }}
           jobs: |
             plan=${{ needs.plan.result }}

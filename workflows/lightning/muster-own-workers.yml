@@ -139,6 +139,7 @@ jobs:
           cells: ${{ needs.plan.outputs.cells }}
           plan: |
             count=${{ needs.plan.outputs.count }}
+            suite=own-workers
           partial: ${{ needs.plan.outputs.partial }}
           jobs: |
             plan=${{ needs.plan.result }}

@@ -206,6 +206,7 @@ jobs:
           plan: |
             count=${{ needs.plan.outputs.count }}
             repeats=${{ needs.plan.outputs.repeats }}
+            suite=multi-node
           partial: ${{ needs.plan.outputs.partial }}
           jobs: |
             plan=${{ needs.plan.result }}

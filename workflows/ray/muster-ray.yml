@@ -146,6 +146,7 @@ jobs:
           cells: ${{ needs.plan.outputs.cells }}
           plan: |
             count=${{ needs.plan.outputs.count }}
+            suite=ray
           partial: ${{ needs.plan.outputs.partial }}
           jobs: |
             plan=${{ needs.plan.result }}

@@ -41,6 +41,7 @@ _CONSEQUENCES = {
     "plan": "so nothing was tested",
     "cleanup": "so nodes may still be running: re-run it, or run muster sweep",
 }
+_NO_CELLS = "Nothing was tested: against its base, the pull request changes no file that the suite's `paths` select."
 _LOST_OUTPUTS = (
     "An output of the plan job did not arrive. GitHub drops one that holds a secret's text, and names it in that job's "
     "warnings: change the secret, or the name or input that holds its text."
@@ -179,6 +180,10 @@ def _judge(inputs: Inputs, root: Path, out: Path) -> int:
     faults = _job_faults(jobs, any_cells=bool(cells))
     if jobs.get("plan") == "success" and _lost_outputs(said, cells):
         faults[_LOST_OUTPUTS] = 3
+    found.suite = said.get("suite", "")
+    if jobs.get("plan") == "success" and not (cells or faults):
+        found.why_no_cells = _NO_CELLS
+        console.info(_NO_CELLS)
     if found.missing and jobs.get("test") == "skipped" and "failure" in (jobs.get("images"), jobs.get("prepare")):
         # That the cells have no result is the build's or the script's doing, not the infrastructure's.
         faults[without_result(found.missing)] = 1

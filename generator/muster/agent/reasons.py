@@ -45,6 +45,7 @@ class Reason(Word):
     CONTROLLER = "controller"
     IMAGE_BUILD = "image-build"
     PREPARE = "prepare"
+    CONTAINER_ARGS = "container-args"
 
     TIMEOUT = "timeout"
     SILENCE = "silence"
@@ -98,6 +99,7 @@ _OUTCOMES = {
     Reason.CONTROLLER: Outcome.FAILED,
     Reason.IMAGE_BUILD: Outcome.FAILED,
     Reason.PREPARE: Outcome.FAILED,
+    Reason.CONTAINER_ARGS: Outcome.FAILED,
     Reason.TIMEOUT: Outcome.TIMED_OUT,
     Reason.SILENCE: Outcome.TIMED_OUT,
     Reason.CANCELLED: Outcome.CANCELLED,

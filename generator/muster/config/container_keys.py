@@ -9,6 +9,7 @@ from typing import Any
 from muster.config.keys import Schema, listing
 from muster.core.errors import BadInput, Problem
 from muster.model.config import ANY_ENGINE, ClusterConfig, NodeType
+from muster.model.plan import Cell
 from muster.model.registry import known
 
 
@@ -51,6 +52,18 @@ def check_container_args(cluster: ClusterConfig, node_type: NodeType) -> None:
     engine = [*engines_for(cluster, node_type), "docker"][0]
     if found := list(refusals(arguments, shares_gpus=bool(node_type.gpus), engine=engine)):
         raise BadInput(*(Problem(f"`container-args`: {each}", node_type.place) for each in found))
+
+
+def note_on_unused_image(cell: Cell) -> str:
+    """Returns a note for a job that has an `image` and runs on the machine itself, and nothing for any other."""
+    workload, node_type = cell.job.workload, cell.node_type
+    if node_type.container or cell.rehearsed or workload.on_runner or not (image := workload.main_image()):
+        return ""
+    fix = f"add `container: true` to node type {node_type.name}"
+    # A batch script needs its node's own srun.
+    return f"the image {image} was not used: the job ran on the machine itself" + (
+        f". To run in it, {fix}" if workload.can_be_rehearsed() else ""
+    )
 
 
 def host_path_of(mount: Mapping[str, Any]) -> str:

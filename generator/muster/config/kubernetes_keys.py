@@ -57,7 +57,9 @@ _MOUNT = record(
 
 POD_KEYS: dict[str, Schema] = {
     "mounts": mapping(
-        "Volumes on Kubernetes, by the path at which they appear.", _MOUNT, propertyNames={**WORDS, **_ABSOLUTE}
+        "Volumes, by the path at which they appear. Outside Kubernetes, only `host-path` can be mounted.",
+        _MOUNT,
+        propertyNames={**WORDS, **_ABSOLUTE},
     ),
     "shared": either(
         "A read-write folder that all ranks see, named by MUSTER_SHARED. It is made and removed with the job.",

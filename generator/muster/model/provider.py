@@ -99,6 +99,14 @@ class Node:
     ready: bool
 
 
+class PartlyListed(InfrastructureError):
+    """A part of an inventory does not answer. What was `found` elsewhere can still be deleted."""
+
+    def __init__(self, message: str, found: list[Owned]) -> None:
+        super().__init__(Reason.PROVIDER, message)
+        self.found = found
+
+
 class ClusterGone(InfrastructureError):
     """Raised when a cluster that is made for each run does not exist, so that there is nothing in it to clean up."""
 

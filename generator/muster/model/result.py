@@ -147,6 +147,8 @@ class CellResult:
     earlier_tries: list[str] = field(default_factory=list)
     flaky: bool = False
     versions: dict[str, str] = field(default_factory=dict)
+    # What Docker or podman ran. There are several if a tag meant different images on different nodes.
+    image_digests: list[str] = field(default_factory=list)
     # Whether coverage was asked for, where the nodes had the checkout, and {rank: why it has no coverage}.
     measured: bool = False
     checkouts: list[str] = field(default_factory=list)

@@ -154,7 +154,7 @@ def find_targets(
         node_types = [each for each in config.node_types.values() if each.cluster == cluster.name]
         if not known()[cluster.provider].remote and (any_input or any(each.container for each in node_types)):
             # A rehearsal of any node type can have left containers.
-            cluster = replace(with_engine(cluster, ANY_ENGINE), node_types=tuple(node_types))
+            cluster = replace(with_engine(cluster, ANY_ENGINE), node_types=tuple(node_types or [LOCAL_NODE_TYPE]))
         if not _has_placeholder(cluster):
             targets.append(ClusterTarget(cluster, node_types))
     varying = {cluster.name for cluster in wanted if _has_placeholder(cluster)}

@@ -32,6 +32,9 @@ class FoundResults:
     unreadable: list[str] = field(default_factory=list)
     # Cells whose only results are of another commit or working tree than the newest result's.
     outdated: list[str] = field(default_factory=list)
+    # What a workflow's plan has said, for a report that has no result to go by.
+    suite: str = ""
+    why_no_cells: str = ""
 
     @property
     def results(self) -> list[CellResult]:

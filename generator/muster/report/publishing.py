@@ -118,7 +118,10 @@ def red_if_stopped(out: Path, found: Callable[[], FoundResults] | None = None) -
 def _write(out: Path, findings: FoundResults, totals: Totals, gaps: Mapping[str, int], *, passed: bool) -> str:
     """Writes both reports, and returns the summary."""
     results, missing = findings.results, findings.missing
-    page = summary.render(results, missing, totals, [*gaps, *totals.shortfalls, *_doubts(findings)], passed=passed)
+    problems = [*gaps, *totals.shortfalls, *_doubts(findings)]
+    page = summary.render(
+        results, missing, totals, problems, passed, suite_name=findings.suite, why_no_cells=findings.why_no_cells
+    )
     of_the_run = {gap: severity for gap, severity in gaps.items() if gap != without_result(missing)}
     with writing_reports(out):
         if folder.may_write(out, folder.SUMMARY):

@@ -27,12 +27,20 @@ _TIMELINE_SQUARES = 10
 
 
 def render(
-    results: Sequence[CellResult], missing: Sequence[str], coverage: Totals, problems: Sequence[str], passed: bool
+    results: Sequence[CellResult],
+    missing: Sequence[str],
+    coverage: Totals,
+    problems: Sequence[str],
+    passed: bool,
+    *,
+    suite_name: str = "",
+    why_no_cells: str = "",
 ) -> str:
     """Returns the page, with as much detail of each failure as fits GitHub's size limit."""
-    suites = list(dict.fromkeys(result.suite for result in results))
+    suites = list(dict.fromkeys(result.suite for result in results)) or [*filter(None, [suite_name])]
     name = f"muster {markdown.text(suites[0])}" if len(suites) == 1 else "muster"
     top = [f"## {_ICONS['passed' if passed else 'failed']} {name}", _lead(results, missing, coverage)]
+    top += [markdown.text(why_no_cells)] if why_no_cells else []
     top += [f"> [!CAUTION]\n> {markdown.text(problem, 2000)}" for problem in problems[:_MAX_NOTES]]
     for suite in suites:
         if grid := _grid([result for result in results if result.suite == suite]):

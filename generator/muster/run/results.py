@@ -65,12 +65,14 @@ def record(run: LaneRun, cell: Cell, verdict: Verdict, evidence: Evidence) -> Ce
         earlier_tries=progress.earlier_tries,
         flaky=cause.reason is Reason.OK and (failed_before or any(test.flaky for test in verdict.tests)),
         versions=verdict.versions,
+        image_digests=sorted({each.digest for each in evidence.all(events.ImageFound)}),
         other_copies=verdict.other_copies,
         measured=coverage is not None and bool(verdict.ranks),
         checkouts=sorted({start.checkout for start in evidence.all(events.NodeStarted)}),
         unmeasured=_unmeasured(verdict, evidence) if coverage and not coverage.after_marker else {},
         fail_under=coverage.fail_under if coverage else None,
-        rehearse=rehearsal(cell, state.context),
+        # A rehearsal leaves the node type's keys out.
+        rehearse=rehearsal(cell, state.context, in_place=cause.reason is Reason.CONTAINER_ARGS),
         seconds={phase: round(seconds, 2) for phase, seconds in progress.seconds.items()},
         node_seconds=round(node_seconds, 1),
         cost=node_cost(cell, node_seconds),
@@ -225,10 +227,10 @@ def earlier_pass(out: Path, cell: Cell, context: RunContext) -> CellResult | Non
     return result if result.rehearse in ("", rehearsal(cell, context)) else None
 
 
-def rehearsal(cell: Cell, context: RunContext) -> str:
+def rehearsal(cell: Cell, context: RunContext, *, in_place: bool = False) -> str:
     """Returns the command that runs the cell on a user's machine, or on its own nodes if it cannot be rehearsed."""
     inputs = [word for name, value in context.inputs.items() for word in ("--input", f"{name}={value}")]
-    where = ["--local"] if cell.job.workload.can_be_rehearsed() else []
+    where = ["--local"] if cell.job.workload.can_be_rehearsed() and not in_place else []
     where += ["--container"] if where and cell.node_type.container else []
     return console.masked(shlex.join(["muster", "run", cell.suite, "--cell", cell.id, *inputs, *where]))
 

@@ -1,4 +1,4 @@
-"""Checks that a suite can keep what its `forks` promises, and tells a fork's author why nothing ran."""
+"""Holds a suite to what its `forks` promises, warns of its risks, and tells a fork's author why nothing ran."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import re
 from collections.abc import Iterator, Sequence
 
 from muster.core.errors import BadInput, Place, Problem
-from muster.model.config import Config, Suite
+from muster.model.config import Config, RunsOn, Suite
 from muster.model.plan import Cell
 from muster.model.source import locate, section, texts
 from muster.plan import needs
 from muster.workflows.document import EXPRESSION
 from muster.workflows.steps import clusters_of, remote_clusters, to_run
+from muster.workflows.triggers import starts_on_reviewed
 
 # Every run has this one, and a fork's can only read.
 _JOB_TOKEN = "GITHUB_TOKEN"
 _SECRETS_CONTEXT = re.compile(rf"(?<![\w.-])secrets(?![\w-]|\.{_JOB_TOKEN}\b)", re.IGNORECASE)
+# The labels of GitHub's standard runners. Its larger ones, and a team's own, often only begin like these.
+_STANDARD_RUNNER = re.compile(r"ubuntu-(latest|slim|\d\d\.04(-arm)?)|macos-(latest|\d+(-intel)?)", re.IGNORECASE)
 
 # Shell text. None has a command for a maintainer to copy, since a fork can rewrite its own notice.
 NOTICES = {
@@ -28,7 +31,7 @@ NOTICES = {
 }
 
 
-def place_of_forks(config: Config, suite: Suite) -> Place | None:
+def _place_of_forks(config: Config, suite: Suite) -> Place | None:
     return locate(config.source, "suites", suite.name, "on", "pull_request", "forks")
 
 
@@ -42,9 +45,39 @@ def check_open_to_forks(config: Config, cells: Sequence[Cell]) -> None:
                 f"`run` is for suites on `local` that need no secret or login, but this one {' and '.join(found)}; "
                 "write `forks: reviewed`, or give forks a suite of their own"
             )
-            problems.append(Problem(message, place_of_forks(config, suite)))
+            problems.append(Problem(message, _place_of_forks(config, suite)))
     if problems:
         raise BadInput(*problems)
+
+
+def risks(config: Config, suite: Suite, cells: Sequence[Cell], runners: Sequence[RunsOn]) -> Iterator[Problem]:
+    """Yields a warning for each way in which a fork gets more from this suite than its `forks` seems to give."""
+    triggers = suite.triggers
+    if triggers.forks == "run" and not triggers.label and not all(map(_is_standard, runners)):
+        yield Problem(
+            "any fork's code will run on runners that may be your own, without a review; unless each is a fresh "
+            "machine with no login, add a `label` or write `forks: reviewed` (see docs/security.md)",
+            _place_of_forks(config, suite),
+        )
+    if triggers.forks == "run" and suite.paths is not None and "branches" not in (triggers.pull_request or {}):
+        yield Problem(
+            "a fork can get a green check that tested nothing, against a base from which it differs in none of the "
+            "`paths`, and keep it when the base is changed; name the base with `branches` under `pull_request`",
+            _place_of_forks(config, suite),
+        )
+    reviewed = [name for name, each in config.suites.items() if each.triggers.forks == "reviewed"]
+    is_drawn_in = reviewed and suite.name not in reviewed and starts_on_reviewed(triggers.push)
+    if is_drawn_in and (found := list(_privileges(config, suite, cells))):
+        yield Problem(
+            f"this suite, which {' and '.join(found)}, also runs each fork's commit that is pushed for the `forks: "
+            f"reviewed` of suite {reviewed[0]}; leave `muster-reviewed/**` out with `branches` or `branches-ignore`",
+            locate(config.source, "suites", suite.name, "on", "push") or suite.place,
+        )
+
+
+def _is_standard(runs_on: RunsOn) -> bool:
+    labels = runs_on if isinstance(runs_on, tuple) else [runs_on]
+    return all(isinstance(each, str) and _STANDARD_RUNNER.fullmatch(each) for each in labels)
 
 
 def _privileges(config: Config, suite: Suite, cells: Sequence[Cell]) -> Iterator[str]:

@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import muster
+from muster.config.runner_keys import windows_complaint
 from muster.config.suites import ineffective_filters
 from muster.core import console
 from muster.core.context import NO_COMMIT, RunContext
 from muster.core.errors import BadInput, Place, Problem
-from muster.model.config import Config, RunsOn, Suite
+from muster.model.config import Config, Suite
 from muster.model.plan import Cell, Lane, Selection
 from muster.model.registry import Login
+from muster.model.source import locate
 from muster.plan.changes import warn_of_unmatched_paths
 from muster.plan.lanes import plan_lanes
 from muster.plan.needs import check_images_used
 from muster.workflows import pins, steps, tree, triggers
 from muster.workflows.document import MARK, Commented, expression, without_empty, workflow_text
-from muster.workflows.forks import place_of_forks
+from muster.workflows.forks import risks
 from muster.workflows.steps import checkout, delete_minutes, permissions, remote_clusters, step, to_reach
 from muster.workflows.suite import SuiteWorkflow
 
@@ -85,7 +87,11 @@ def workflow_files(config: Config, lanes: Mapping[str, Sequence[Lane]]) -> dict[
     for name, each in config.suites.items():
         built = SuiteWorkflow(config, each, lanes[name], home)
         workflows[each.slug] = built.document()
-        _warn_of_exposed_runners(config, each, built.runners.all_runs_on())
+        for problem in risks(config, each, built.cells, built.runners.all_runs_on()):
+            console.warning(problem.message, problem.place)
+        # Only a warning, unlike for a node type, since a config that has been accepted stays so.
+        if complaint := windows_complaint(each.runs_on):
+            console.warning(complaint, locate(config.source, "suites", name, "runs-on"))
     if sweep := sweeper_workflow(config, lanes, home):
         for suite in config.suites.values():
             if suite.slug == _SWEEP:
@@ -110,17 +116,6 @@ def _warn_of_unreachable_clusters(config: Config, lanes: Mapping[str, Sequence[L
             f"GitHub's runners cannot log in to cluster {name}: give it a secret or an OIDC login "
             "(docs/workflows.md lists the keys), or set `runs-on` to runners that can",
             Place(config.file, key=f"clusters.{name}"),
-        )
-
-
-def _warn_of_exposed_runners(config: Config, suite: Suite, runners: Sequence[RunsOn]) -> None:
-    """Warns if any fork's code would run, with nobody asked, on runners that may outlive the job."""
-    own = [each for each in runners if not _HOSTED.match(str(each))]
-    if own and suite.triggers.forks == "run" and not suite.triggers.label:
-        console.warning(
-            "any fork's code will run on runners that may be your own, without a review; unless each is a fresh "
-            "machine with no login, add a `label` or write `forks: reviewed` (see docs/security.md)",
-            place_of_forks(config, suite),
         )
 
 

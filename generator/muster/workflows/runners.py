@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from muster.config.placeholders import Placeholders
-from muster.config.runner_keys import runners_of, runs_on_key
+from muster.config.runner_keys import runners_of, runs_on_key, windows_complaint
 from muster.config.validation import conform
 from muster.core.errors import BadInput, Problem
 from muster.core.ownership import digest, slug
@@ -76,6 +76,8 @@ class LaneRunners:
         problems: list[Problem] = []
         filled = Placeholders(cell.matrix, self._of_the_run | {"cell": cell.id}, siblings).fill(written, problems)
         runs_on = runners_of(conform(filled or written, runs_on_key(""), problems))
+        if not problems and (complaint := windows_complaint(runs_on)):
+            problems.append(Problem(complaint, written.place))
         if problems:
             raise BadInput(*problems)
         return runs_on or self._suite.runs_on

@@ -325,6 +325,7 @@ class SuiteWorkflow:
             "has-inputs": _HAS_INPUTS if self.suite.inputs else "",
         }
         lines = [f"{name}={expression(value)}" for name, value in said.items() if value]
+        lines.append(f"suite={self.suite.name}")
         if self.has_cleanup and self.on_own_runner:
             lines.append(f"beyond-cleanup={' '.join(self.on_own_runner)}")
         report = {
@@ -383,7 +384,9 @@ class SuiteWorkflow:
 
 def generated_for(suite: Suite, cells: Sequence[Cell], runners: LaneRunners) -> list[str]:
     """Returns the lines by which the plan job tells that a workflow is no longer that of muster.yml."""
-    admits = [] if suite.triggers.forks == "never" else [f"forks {suite.triggers.forks}"]
+    # With `never` the label is not listed, since released workflows lack that line.
+    label = f" with the label {suite.triggers.label!r}" if suite.triggers.label else ""
+    admits = [] if suite.triggers.forks == "never" else [f"forks {suite.triggers.forks}{label}"]
     return [*inventory(cells), *runners.inventory(), *admits]
 
 

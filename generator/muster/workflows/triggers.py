@@ -11,6 +11,7 @@ from muster.core.errors import BadInput, Problem
 from muster.core.ownership import digest
 from muster.model.config import Suite
 from muster.model.plan import Cell
+from muster.plan.changes import is_selected
 from muster.plan.matrix import label
 from muster.workflows.document import EXPRESSION, all_of, expression, literal, require_no_expression, without_empty
 
@@ -61,6 +62,18 @@ def cron(schedule: str, name: str) -> str:
     GitHub delays and drops runs at the full hour, so a word such as `nightly` gets a minute that follows from the name.
     """
     return _CRON[schedule].format(minute=5 + int(digest(name), 16) % 50) if schedule in _CRON else schedule
+
+
+def starts_on_reviewed(push: Mapping[str, Sequence[str]] | None) -> bool:
+    """Says whether these push filters match a branch for a fork's reviewed commit."""
+    if push is None:
+        return False
+    branch = _REVIEWED_BRANCHES.replace("**", "123")
+    if "branches" in push:
+        return is_selected(push["branches"], branch)
+    if "branches-ignore" in push:
+        return not is_selected(push["branches-ignore"], branch)
+    return not ("tags" in push or "tags-ignore" in push)
 
 
 def _with_reviewed(push: Mapping[str, Sequence[str]] | None) -> Mapping[str, Sequence[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +11,26 @@ from pathlib import Path
 from ..boot import ROOT
 
 _SHORT = {"v": "volume", "u": "user", "h": "hostname", "d": "detach", "l": "label", "e": "env", "w": "workdir"}
-_SHORT |= {"t": "tty", "i": "interactive"}
+_SHORT |= {"t": "tty", "i": "interactive", "P": "publish-all", "q": "quiet", "p": "publish", "m": "memory"}
+# The usual options without a value, and with one. For any other, only the engine knows.
+_SWITCHES = {
+    *("privileged", "init", "read-only", "read-only-tmpfs", "oom-kill-disable", "no-healthcheck", "no-hosts", "help"),
+    *("publish-all", "quiet", "sig-proxy", "disable-content-trust", "http-proxy", "passwd", "replace", "rmi"),
+    *("nv", "nvccli", "rocm", "fakeroot", "writable", "writable-tmpfs", "cleanenv", "contain", "no-home", "no-eval"),
+    *("container-writable", "container-readonly", "container-remap-root", "container-mount-home"),
+}
+_WITH_VALUE = {
+    *("volume", "mount", "tmpfs", "env", "env-file", "user", "group-add", "label", "workdir", "device", "gpus"),
+    *("shm-size", "ulimit", "cap-add", "cap-drop", "security-opt", "sysctl", "runtime", "memory", "cpus", "publish"),
+    *("add-host", "dns", "bind", "overlay", "no-mount", "container-mounts", "container-env"),
+}
 # {why an option is refused: the options}
 _REFUSED = {
     "muster sets it, to start, follow and remove the container": (
         *("name", "detach", "rm", "restart", "entrypoint", "pull", "tty", "interactive", "pod", "rootfs"),
         "label-file",
     ),
+    "the engine would start no container": ("help",),
     "muster gives each node its network, address and host name": ("network", "net", "ip", "hostname", "uts"),
     "each node needs processes of its own, so that all of them end with it": ("pid",),
     "it would hand the runner's secrets to the job": ("env-host",),
@@ -35,6 +49,7 @@ _REFUSED_OF_PYXIS = {
     ),
     "the nodes reach each other by the machine's own network": ("container-unshare",),
 }
+_UNMASKED = "it would hand the machine's value to the job, unmasked. List the name under the job's `secrets`"
 _SOCKET_NAME = re.compile(r"(docker|podman|containerd)[\w.-]*\.sock$")
 _USUAL_SOCKETS = ("docker.sock", "podman/podman.sock", "containerd/containerd.sock")
 
@@ -49,10 +64,10 @@ def options_in(arguments: Sequence[str], short: Mapping[str, str] = _SHORT) -> l
         elif re.match(r"--[A-Za-z]", word):
             name, equals, value = word[2:].partition("=")
             found.append((name, value))
-            wants_value = not equals
+            wants_value = not equals and name not in _SWITCHES
         elif re.match(r"-[A-Za-z]", word):
             found.append((short.get(word[1], word[1]), word[2:].removeprefix("=")))
-            wants_value = len(word) == 2
+            wants_value = len(word) == 2 and found[-1][0] not in _SWITCHES
         else:
             found.append(("", word))
     return found
@@ -74,7 +89,13 @@ def refusals(arguments: Sequence[str], *, shares_gpus: bool, engine: str = "dock
             yield f"leave out `--{name}`: {reasons[0]}"
         elif engine == "pyxis" and not name.startswith(("container-", "no-container-")):
             yield f"leave out `--{name}`: it is no option of pyxis. Those of Slurm go into `sbatch-args`"
-        elif name == "label" and value.startswith("muster-"):
+        elif name in _WITH_VALUE and not value:
+            yield f"`--{name}` needs a value"
+        elif name == "env" and "=" not in value:
+            yield f"leave out `--env {value}`: {_UNMASKED}"
+        elif name == "volume" and value.startswith((".", "~")):
+            yield f"`--volume {value}` needs an absolute path"
+        elif name == "label" and value.startswith(("muster-", "muster.")):
             yield f"leave out the label `{value}`: muster finds its containers by such labels"
         elif shares_gpus and _gives_gpus(name, value):
             yield f"leave out `--{name} {value}`: it would undo each node's share of the GPUs, which `gpus` gives it"
@@ -84,11 +105,40 @@ def refusals(arguments: Sequence[str], *, shares_gpus: bool, engine: str = "dock
                     yield f"leave out `--{name} {mount}`: {why}"
 
 
+def refusals_on_this_machine(arguments: Sequence[str]) -> Iterator[str]:
+    """Yields a sentence for each argument that cannot be allowed because of what is, or is not, at its path."""
+    for name, value in options_in(arguments):
+        if name in ("volume", "mount"):
+            source, target = _ends_of_mount(name, value)
+            # Docker would make it, as root.
+            if target and source.startswith("/") and not _may_exist(source):
+                yield f"`--{name} {value}`: this machine has no {source}. Make it first, as the user who runs the job"
+        elif name == "env-file":
+            with contextlib.suppress(OSError):  # the engine says so itself
+                for bare in re.findall(r"^\s*([\w*]+)\s*$", Path(value).read_text(errors="replace"), re.MULTILINE):
+                    yield f"leave the line `{bare}` out of {value}: {_UNMASKED}"
+
+
+def _may_exist(path: str) -> bool:
+    """Says whether the path is there, or in a folder that only the engine may look into."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def exposes_all_gpus(arguments: Sequence[str]) -> bool:
+    return any(name == "privileged" and value != "false" for name, value in options_in(arguments))
+
+
 def asks_for_gpus(arguments: Sequence[str]) -> bool:
     return any(_gives_gpus(name, value) or "nvidia" in value.lower() for name, value in options_in(arguments))
 
 
 def _gives_gpus(name: str, value: str) -> bool:
+    if name == "env":
+        return value.startswith("NVIDIA_VISIBLE_DEVICES=")
     return name == "gpus" or (name == "device" and bool(re.match(r"/dev/dri|/dev/nvidia\d|\w+\.com/gpu=", value)))
 
 
@@ -105,7 +155,8 @@ def _ends_of_mount(option: str, value: str) -> tuple[str, str]:
 def mount_refusal(source: str, target: str) -> str:
     """Returns why this path of the machine may not be mounted there, or nothing if it may."""
     if Path(ROOT) in (Path(target), *Path(target).parents):
-        return f"{ROOT} is the node's own folder"
+        fix = "Mount it elsewhere, and lead the job there with a variable such as HF_HOME, or with a link in `setup`"
+        return f"{ROOT} is the node's own folder. {fix}"
     real = Path(os.path.realpath(source))
     holds_one = source.startswith(("/", ".")) and any(real in (each, *each.parents) for each in _sockets())
     if holds_one or _SOCKET_NAME.search(source) or _SOCKET_NAME.search(real.name):

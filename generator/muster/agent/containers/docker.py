@@ -7,6 +7,8 @@ import ipaddress
 import json
 import os
 import re
+import secrets
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -15,16 +17,19 @@ from pathlib import Path
 from typing import Any
 
 from ..boot import ROOT, agent_arguments, container_command
-from ..events import Event, Notice, Waiting
+from ..events import Event, ImageFound, Notice, Waiting
 from ..reasons import Reason
 from ..threads import wait_until
-from .arguments import asks_for_gpus, options_in
-from .engine import DAEMON_IS_AWAY, Container, EngineError, Labelled, Mount, call
+from .arguments import asks_for_gpus, options_in, refusals_on_this_machine
+from .engine import DAEMON_IS_AWAY, Container, EngineError, Labelled, Mount, call, cause_in
 from .gpus import NVIDIA, Gpu, amd_devices, groups_of, visible_gpus
 from .logins import Auths, split_registry, store_for_docker, store_for_podman
 
 NAMES = ("docker", "podman")
 _NETWORK_TRIES = 10
+_JOB_LABEL = "muster-job"
+# It lists the `device` of each of a container's GPUs. With its dot, it is none of the tags.
+_GPUS_LABEL = "muster.gpus"
 
 
 class Docker:
@@ -40,9 +45,10 @@ class Docker:
     # Images.
 
     def fetch(self, image: str, auths: Auths, private: Path, tell: Callable[[Event], None]) -> str:
-        is_here = not self._call("image", "inspect", "--format={{.Id}}", "--", image).returncode
+        digest = self._digest(image)
         # As on Kubernetes, only `latest` is expected to move.
-        if is_here and re.search(r"@|:(?!latest$)[^/]*$", image):
+        if digest and re.search(r"@|:(?!latest$)[^/]*$", image):
+            tell(ImageFound(digest))
             return image
         tell(Waiting(f"pulling {image}", Reason.IMAGE_PULL))
         with tempfile.TemporaryDirectory(prefix="login-", dir=private) as folder:
@@ -50,17 +56,36 @@ class Docker:
             command = [self.program, "pull", "--quiet", "--", self._in_full(image)]
             done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if not done.returncode:
+            tell(ImageFound(self._digest(self._in_full(image)) or image))
             return self._in_full(image)
         why = "".join(done.stderr.strip().splitlines()[-1:])
-        if not is_here:
+        if not digest:
             raise EngineError(f"{self.name} cannot pull {image}: {why}", Reason.IMAGE_PULL)
         tell(Notice(f"{image} could not be pulled, so the job ran in this machine's copy of it"))
+        tell(ImageFound(digest))
         return image
+
+    def _digest(self, image: str) -> str:
+        """Returns NAME@DIGEST, or the id of an image that no registry has, or nothing if the image is not here."""
+        done = self._call("image", "inspect", "--format={{.Id}}{{range .RepoDigests}} {{.}}{{end}}", "--", image)
+        if done.returncode:
+            return ""
+        own_id, *digests = done.stdout.split()
+        name = re.sub(r"(:[^/@]*)?(@.*)?$", "", image)
+        of_this_name = [each for each in digests if split_registry(each.partition("@")[0]) == split_registry(name)]
+        return [*of_this_name, *digests, own_id][0]
 
     def _in_full(self, image: str) -> str:
         return image
 
     # Containers.
+
+    def refusals(self, arguments: Sequence[str]) -> Iterator[str]:
+        """Yields a sentence for each of these `container-args` that cannot work here. It starts no container."""
+        yield from refusals_on_this_machine(arguments)
+        # It reads all options before it gives help.
+        if arguments and (done := self._call("run", "--help", *arguments)).returncode:
+            yield f"{self.name} says: {cause_in(done.stderr)}"
 
     def run_command(self, container: Container) -> list[str]:
         given = {name for name, _ in options_in(container.arguments)}
@@ -72,6 +97,7 @@ class Docker:
         shell, *script = container_command(agent_arguments("run"))
         return [
             *(self.program, "run", "--rm", f"--name={container.name}", *_label_options(container.labels)),
+            f"--label={_GPUS_LABEL}={','.join(gpu.device for gpu in container.gpus)}",
             *_network_options(container),
             *([] if given & {"user", "userns"} else [f"--user={self._own_user()}"]),
             # It is only a limit. The engines' own, 64 MB, is too little for NCCL and for a DataLoader.
@@ -117,8 +143,17 @@ class Docker:
         return name in self._ask("ps", "--format={{.Names}}", f"--filter=name={name}").split()
 
     def containers(self, labels: Mapping[str, str]) -> list[Labelled]:
-        found = self._inspect("container", self._ask("ps", "--all", "--quiet", *_label_filters(labels)).split())
-        return _having(labels, [Labelled(each["Name"].lstrip("/"), each["Config"]["Labels"] or {}) for each in found])
+        return _having(labels, self._own_containers("--all", *_label_filters(labels)))
+
+    def gpus_in_use(self) -> list[str]:
+        """Returns a `device` for each GPU of each running container of muster's, whoever has started it."""
+        running = self._own_containers(f"--filter=label={_GPUS_LABEL}")
+        return [device for each in running for device in each.labels[_GPUS_LABEL].split(",") if device]
+
+    def _own_containers(self, *options: str) -> list[Labelled]:
+        found = self._inspect("container", self._ask("ps", "--quiet", *options).split())
+        listed = (Labelled(each["Name"].lstrip("/"), each["Config"]["Labels"] or {}) for each in found)
+        return list(filter(_is_named_by_muster, listed))
 
     def remove_containers(self, labels: Mapping[str, str]) -> None:
         self._remove(["rm", "--force", "--volumes", *self._kill_at_once], lambda: self.containers(labels))
@@ -126,7 +161,14 @@ class Docker:
     def empty_folder(self, folder: Path, image: str, labels: Mapping[str, str]) -> None:
         options = ["--rm", "--pull=never", "--network=none", "--user=0:0", _mount_option(Mount(str(folder), ROOT))]
         options += [*_label_options(labels), *self._isolation_options(set()), "--entrypoint=sh"]
-        self._ask("run", *options, "--", image, "-c", f"rm -rf {ROOT}/* {ROOT}/.[!.]*")
+        options.append(f"--name={labels[_JOB_LABEL]}-emptying-{secrets.token_hex(4)}")
+        try:
+            self._ask("run", *options, "--", image, "-c", f"rm -rf {ROOT}/* {ROOT}/.[!.]*")
+        except EngineError as error:
+            remover = "podman unshare" if self.rootless and self.name == "podman" else "sudo"
+            what = f"{folder} holds another user's files, and a container of {image} could not remove them"
+            fix = f"Pull that image again, or run: {remover} rm -rf {shlex.quote(str(folder))}"
+            raise EngineError(f"{what} ({error}). {fix}", error.reason) from error
 
     # Networks.
 
@@ -153,15 +195,30 @@ class Docker:
         return _having(labels, [Labelled(each["name"], each.get("labels") or {}) for each in found])
 
     def remove_networks(self, labels: Mapping[str, str]) -> None:
-        self._remove(["network", "rm"], lambda: self.networks(labels))
+        self._remove(["network", "rm"], lambda: self.networks(labels), self._refuse_for_guests)
+
+    def _refuse_for_guests(self, network: str) -> None:
+        """Raises EngineError if containers other than the job's are on its network."""
+        joined = self._ask("ps", "--all", "--format={{.Names}}", f"--filter=network={network}").split()
+        if guests := [each for each in joined if not _is_named_by_muster(Labelled(each, {_JOB_LABEL: network}))]:
+            what = f"network {network} is still used by {', '.join(guests)}, which muster did not start"
+            raise EngineError(f"{what}. Remove that, or run: {self.program} network disconnect {network} {guests[0]}")
 
     # Talking to the engine.
 
-    def _remove(self, command: list[str], listing: Callable[[], list[Labelled]]) -> None:
-        """Removes all that is listed. A refusal does not count if it is gone anyway, as by a container's `--rm`."""
+    def _remove(
+        self, command: list[str], listing: Callable[[], list[Labelled]], explain: Callable[[str], None] | None = None
+    ) -> None:
+        """Removes all that is listed. A refusal does not count if it is gone anyway, as by a container's `--rm`.
+
+        After a refusal, `explain` gets each name that is left, and may raise a better error.
+        """
         if not (names := [each.name for each in listing()]):
             return
         done = self._call(*command, *names)
+        if done.returncode and explain:
+            for each in listing():
+                explain(each.name)
         if done.returncode and not wait_until(lambda: not listing(), 5, interval=0.1):
             raise self._refusal(done)
 
@@ -249,6 +306,12 @@ def _label_filters(labels: Mapping[str, str]) -> list[str]:
     if not labels:
         raise ValueError("no label would select all that the engine has")
     return [f"--filter=label={key}={value}" for key, value in labels.items()]
+
+
+def _is_named_by_muster(container: Labelled) -> bool:
+    """Tells a job's container from one that only has its labels, as all do whose image is a `commit` of it."""
+    job = container.labels.get(_JOB_LABEL)
+    return bool(job and re.fullmatch(rf"{re.escape(job)}-(\d+|emptying-[0-9a-f]{{8}})", container.name))
 
 
 def _having(labels: Mapping[str, str], found: list[Labelled]) -> list[Labelled]:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from ..boot import NO_PYTHON
+from ..boot import NO_PYTHON, ROOT
 from ..events import Event, Fault
 from ..reasons import Reason, how_it_ended, signal_of
+from .arguments import options_in
 from .gpus import Gpu
 from .logins import Auths
 
@@ -24,7 +25,15 @@ _SECONDS_TO_ANSWER = 120
 _Opened = TypeVar("_Opened")
 _NO_SHELL = re.compile(r"""sh["`](: executable file)? not found|/bin/sh\b.*(no such file|not found)""", re.IGNORECASE)
 # The last words of Docker and of srun, after the line that has the cause.
-_SAYS_NOTHING = re.compile("--help|Exited with exit code|task_init|spank|couldn't start container")
+_SAYS_NOTHING = re.compile(
+    "--help|^Usage:|error waiting for container: context canceled"
+    "|Exited with exit code|task_init|spank|couldn't start container"
+)
+_BAD_OPTION = re.compile(
+    r"unknown (shorthand )?flag|flag needs an argument|invalid argument .* flag|unrecognized option"
+)
+_CLOSED_FOLDER = re.compile(rf"Permission denied: '{ROOT}\b|'{ROOT}/[^']*': .*Permission denied")
+_CHANGES_RIGHTS = ("user", "userns", "cap-drop", "uidmap")
 _OTHER_PROCESSOR = "exec format error"
 # {what an engine says, in lower case: what to do about it}
 _ADVICE = {
@@ -114,10 +123,10 @@ class ManagingEngine(Engine, Protocol):
         """Says whether a container of this name runs."""
 
     def containers(self, labels: Mapping[str, str]) -> list[Labelled]:
-        """Returns the containers that have these labels, running or not."""
+        """Returns muster's containers that have these labels, running or not."""
 
     def remove_containers(self, labels: Mapping[str, str]) -> None:
-        """Kills and removes the containers that have these labels."""
+        """Kills and removes muster's containers that have these labels."""
 
     def empty_folder(self, folder: Path, image: str, labels: Mapping[str, str]) -> None:
         """Deletes what is in a folder as the container's root, for files that another user in a container made."""
@@ -146,16 +155,34 @@ def call(*command: str) -> subprocess.CompletedProcess[str]:
         raise EngineError(f"{command[0]} cannot be started: {error.strerror}") from None
 
 
-def fault_of_early_end(node: int, image: str, exit_code: int, output: str, *, began: bool = False) -> Fault:
+def cause_in(output: str) -> str:
+    """Returns the line of an engine's output that says why it failed."""
+    lines = [line for line in output.splitlines() if line.strip() and not _SAYS_NOTHING.search(line)]
+    return next(filter(_BAD_OPTION.search, lines), "".join(lines[-1:])).rstrip(".")
+
+
+def _is_about(arguments: Sequence[str], cause: str) -> bool:
+    """Says whether an engine's complaint names one of these arguments."""
+    words = [word for name, value in options_in(arguments) for word in (f"--{name}", *re.split("[:=,]", value))]
+    named = any(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", cause) for word in words if len(word) > 3)
+    return named or bool(arguments and _BAD_OPTION.search(cause))
+
+
+def fault_of_early_end(
+    node: int, image: str, exit_code: int, output: str, *, began: bool = False, arguments: Sequence[str] = ()
+) -> Fault:
     """Explains why a `run_command` ended with this code and output, before its agent had sealed the node's folder.
 
-    `began` says that the agent had started, which `Layout.began` shows.
+    `began` says that the agent had started, which `Layout.began` shows. `arguments` are the `container-args`.
     """
-    said = output.lower()
-    lines = [line for line in output.splitlines() if line.strip() and not _SAYS_NOTHING.search(line)]
-    last_line = "".join(lines[-1:]).rstrip(".")
+    said, last_line = output.lower(), cause_in(output)
+    rights = [f"--{name}={value}" for name, value in options_in(arguments) if name in _CHANGES_RIGHTS]
     if exit_code == 125 and (began or DAEMON_IS_AWAY.search(output)):
         reason, message = Reason.NODE_LOST, f"the engine lost the container of node {node}: {last_line}"
+    elif rights and _CLOSED_FOLDER.search(output):
+        what = f"with `{' '.join(rights)}` in `container-args`, node {node} cannot use its folder"
+        fix = "That belongs to the user who runs muster: name no other user than root, and leave root DAC_OVERRIDE"
+        return Fault(Reason.CONTAINER_ARGS, f"{what}. {fix}", node, gone=True)
     elif NO_PYTHON in output:
         reason, message = Reason.IMAGE_UNFIT, f"image {image} has no Python 3.9 or later on its PATH, for this user"
     elif not began and _NO_SHELL.search(output):
@@ -164,7 +191,11 @@ def fault_of_early_end(node: int, image: str, exit_code: int, output: str, *, be
         reason, message = Reason.IMAGE_UNFIT, f"image {image} is for another kind of processor than this machine's"
     elif not began and (exit_code == 255 or not signal_of(exit_code)):
         advice = next((f". {fix}" for words, fix in _ADVICE.items() if words in said), "")
-        reason, message = Reason.PROVIDER, f"the container of node {node} did not start: {last_line}{advice}"
+        is_mistake = not advice and _is_about(arguments, last_line)
+        if arguments and not advice:
+            advice = f". {'Correct' if is_mistake else 'The cause may be in'} the node type's `container-args`"
+        reason = Reason.CONTAINER_ARGS if is_mistake else Reason.PROVIDER
+        message = f"the container of node {node} did not start: {last_line}{advice}"
     else:
         reason, message = Reason.NODE_LOST, f"the container of node {node} {how_it_ended(exit_code)}"
     return Fault(reason, message, node, gone=True, excerpt=output[-2000:])

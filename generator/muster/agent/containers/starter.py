@@ -11,15 +11,16 @@ import subprocess
 from dataclasses import replace
 
 from ..boot import ENTER, LAYOUT, SOME_SHELL
-from ..events import Event, Fault
+from ..events import Event, Fault, Notice
 from ..follow import EVENTS
 from ..keeper.folders import STARTER_MARK, JobFolder
 from ..process import mark_descendants
 from ..reasons import Reason
-from .arguments import mount_refusal, refusals
+from .arguments import exposes_all_gpus, mount_refusal, refusals
 from .choice import choose_engine
 from .docker import Docker
 from .engine import SHARED, Container, Engine, EngineError, Mount, fault_of_early_end
+from .gpus import SELECTORS
 from .unconfined import UnconfinedEngine
 
 
@@ -40,7 +41,8 @@ class Starter:
             engine = choose_engine(self._order["engines"], job.images, job.temp)
             code = self._run_to_end(engine, self._prepare(engine))
             said = job.log.read_text(errors="replace")
-            fault = fault_of_early_end(node, self._order["image"], code, said, began=job.layout.began.exists())
+            began, arguments = job.layout.began.exists(), self._order["arguments"]
+            fault = fault_of_early_end(node, self._order["image"], code, said, began=began, arguments=arguments)
         except EngineError as error:
             fault = Fault(error.reason, str(error), node)
         job.last_word.write_bytes(replace(fault, gone=False).to_line())
@@ -64,8 +66,13 @@ class Starter:
 
     def _describe(self, engine: Engine) -> Container:
         order, env = self._order, dict(self._record["env"])
-        for why in refusals(order["arguments"], shares_gpus=order["gpus"], engine=engine.name):
-            raise EngineError(f"`container-args` for {engine.name}: {why}")
+        refused = list(refusals(order["arguments"], shares_gpus=order["gpus"], engine=engine.name))
+        if isinstance(engine, Docker):
+            refused = refused or list(engine.refusals(order["arguments"]))
+            if order["gpus"] and exposes_all_gpus(order["arguments"]) and os.environ.keys() & SELECTORS:
+                self._tell(Notice("`--privileged` in `container-args` also shows the job the GPUs that `init` hides"))
+        if refused:
+            raise EngineError(f"`container-args` for {engine.name}: {refused[0]}", Reason.CONTAINER_ARGS)
         mounts = [Mount(**each) for each in order["mounts"]]
         for mount in mounts:
             why = mount_refusal(mount.source, mount.target) if os.path.exists(mount.source) else "there is no such path"

@@ -13,12 +13,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from muster.agent.boot import ENTER
-from muster.agent.events import Fault
+from muster.agent.events import Event, Fault, NodesShareGpus, Notice
 from muster.agent.follow import Heartbeat, follow
 from muster.agent.links import listen_on
 from muster.agent.process import kill_marked
 from muster.agent.reasons import Reason
 from muster.agent.spec import NODE_MARK, Layout, NodePosition
+from muster.config.container_keys import note_on_unused_image
 from muster.core import ownership
 from muster.core.errors import BadInput, InfrastructureError
 from muster.core.git import inheritable_environment
@@ -33,7 +34,6 @@ _NOT_INHERITED = (
     *("MUSTER_STATE", "MUSTER_HOOK", "MUSTER_COVERAGE", "MUSTER_SHARED", "PYTEST_CURRENT_TEST", "PWD"),
     *("COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG"),
 )
-# Runs a command in the environment that the file $0 holds.
 
 
 class LocalBackend:
@@ -74,6 +74,8 @@ class LocalBackend:
     @contextmanager
     def observe(self, launch: Launch, payload: Payload, sink: Sink) -> Iterator[None]:
         job, leaving = LocalJob(launch.name), threading.Event()
+        for event in _caveats(launch):
+            sink.emit(event)
         for number in range(launch.spec.max_nodes):
             in_background(self._observe_node, job, number, sink, leaving)
         try:
@@ -130,6 +132,17 @@ class LocalBackend:
             raise BadInput(f"job {launch.name} has no node {node}")
         argv = ["sh", "-c", ENTER, str(layout.rank_environment), *(command or [os.environ.get("SHELL", "sh")])]
         return subprocess.run(argv, cwd=layout.checkout, env=inheritable_environment()).returncode
+
+
+def _caveats(launch: Launch) -> Iterator[Event]:
+    """Yields what a job without containers does not get here."""
+    cell, nodes = launch.cell, launch.spec.max_nodes
+    if cell.node_type.runs_on and (note := note_on_unused_image(cell)):
+        yield Notice(note)
+    if cell.gpus and nodes > 1 and not cell.node_type.container:
+        fix = "--container" if cell.rehearsed else f"`container: true` to node type {cell.node_type.name}"
+        why = f"the {nodes} nodes are processes of one machine, and see the same GPUs"
+        yield NodesShareGpus(why, f"To give each its own, add {fix}")
 
 
 def _unpack(payload: Payload, nodes: list[Layout]) -> None:

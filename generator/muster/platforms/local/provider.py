@@ -5,7 +5,6 @@ from __future__ import annotations
 import shutil
 import socket
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,9 @@ from muster.model.backend import Backend, Launch, Placement
 from muster.model.config import NodeType
 from muster.model.job import AgentJob, RunnerScript, Workload
 from muster.model.provider import Access, Cluster, Diagnosis, Node, Owned
+from muster.model.showing import shown_job
 from muster.platforms.local.backend import LocalBackend
 from muster.platforms.local.jobs import LocalJob, find_jobs
-
-_SHOWN = (
-    *("min_nodes", "max_nodes", "processes", "launcher", "mpirun", "mpi_args", "python", "packages"),
-    *("setup", "serve", "ready", "env", "timeout"),
-)
 
 
 class LocalAccess:
@@ -65,11 +60,7 @@ class LocalProvider:
         return Placement()
 
     def render(self, launch: Launch) -> list[dict[str, Any]]:
-        spec = asdict(launch.spec)
-        roles = [{key: value for key, value in role.items() if value} for role in spec["roles"]]
-        shown = {key.replace("_", "-"): spec[key] for key in _SHOWN if spec[key]}
-        secrets = {"secrets": list(spec["secrets"])} if spec["secrets"] else {}
-        return [{"kind": "LocalJob", "name": launch.name, **shown, **secrets, "roles": roles}]
+        return [shown_job("LocalJob", launch)]
 
     def checks(self, node_types: Sequence[NodeType]) -> list[Diagnosis]:
         paths = {name: shutil.which(name) for name in ("sh", "tar")}

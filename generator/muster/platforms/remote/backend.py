@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from muster.agent.events import Notice
+from muster.config.container_keys import note_on_unused_image
 from muster.core.errors import BadInput, InfrastructureError
 from muster.core.ownership import JOB
 from muster.model.backend import Launch, Payload, Sink
@@ -32,6 +33,8 @@ class RemoteBackend:
     def observe(self, launch: Launch, payload: Payload, sink: Sink) -> Iterator[None]:
         if unused := [f"`{key}`" for key in launch.cell.job.settings.options if key != "mounts"]:
             sink.emit(Notice(f"the job runs without its {', '.join(unused)}, which only Kubernetes reads"))
+        if note := note_on_unused_image(launch.cell):
+            sink.emit(Notice(note))
         with ObserverThreads(sink) as threads:
             threads.spawn(PoolObserver(threads, self._site, launch, payload).run)
             yield

@@ -14,10 +14,10 @@ from muster.model.config import NodeType
 from muster.model.images import RegistryLogin
 from muster.model.job import Workload
 from muster.model.provider import Access, Diagnosis, Node, Owned
+from muster.model.showing import shown_job
 from muster.platforms.remote import containers
 from muster.platforms.remote.backend import RemoteBackend
 from muster.platforms.remote.site import InPool, Site
-from muster.platforms.streaming.showing import shown_job
 
 
 class RemoteAccess:

@@ -12,7 +12,7 @@ from muster.core.errors import InfrastructureError, MusterError, Throttled, TryA
 from muster.core.ownership import Owner, Tags, matches
 from muster.core.retry import poll_interval, sparing_pauses
 from muster.core.threads import in_background
-from muster.model.provider import Access, ClusterGone, Inventory, Owned, Provider
+from muster.model.provider import Access, ClusterGone, Inventory, Owned, PartlyListed, Provider
 from muster.model.result import Cleanup
 
 # How long a pool that may be kept waits for the cluster to say whether it is.
@@ -216,8 +216,13 @@ class Deletion:
     def _list(self) -> list[Owned]:
         if self._inventory is None:
             self._inventory = self._open()
+        try:
+            listed = self._inventory.find(self._tags)
+            self.failures.pop(self._what, None)
+        except PartlyListed as error:
+            listed, self.failures[self._what] = error.found, error
         # The last guard between a provider's mistake and a stranger's pool.
-        found = [each for each in self._inventory.find(self._tags) if matches(each.tags, self._tags)]
+        found = [each for each in listed if matches(each.tags, self._tags)]
         self._last_listed = time.monotonic()
         if self._first is None:
             self._first = found

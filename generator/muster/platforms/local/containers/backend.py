@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import subprocess
@@ -20,7 +19,7 @@ from muster.agent.containers.docker import Docker
 from muster.agent.containers.engine import EngineError, first_engine
 from muster.agent.events import Fault, Notice
 from muster.agent.reasons import Reason
-from muster.core.errors import BadInput, InfrastructureError
+from muster.core.errors import BadInput, InfrastructureError, Problem
 from muster.core.files import private_folder
 from muster.core.threads import in_background
 from muster.model.backend import Launch, Payload, Sink
@@ -33,7 +32,7 @@ from muster.platforms.local.containers.inventory import (
 )
 from muster.platforms.local.containers.layout import container_name, containers_of, read_mounts, share_out, usable_gpus
 from muster.platforms.local.containers.order import LOGINS, Order, end_of, news_of
-from muster.platforms.local.jobs import LocalJob, all_jobs, runs_in, start_in
+from muster.platforms.local.jobs import LocalJob, runs_in, start_in
 
 
 class ContainerBackend(LocalBackend):
@@ -42,7 +41,12 @@ class ContainerBackend(LocalBackend):
     def check(self, launch: Launch) -> None:
         read_mounts(launch.cell)
         usable_gpus(launch.cell)
-        choose_engine(launch.cell.node_type.container or "")
+        node_type = launch.cell.node_type
+        engine = choose_engine(node_type.container or "")
+        with as_infrastructure_error():
+            refused = list(engine.refusals(node_type.options.get("container-args", ())))
+        if refused:
+            raise BadInput(*(Problem(f"`container-args`: {each}", node_type.place) for each in refused))
 
     def _start_nodes(self, launch: Launch, job: LocalJob) -> None:
         cell, spec = launch.cell, launch.spec
@@ -51,10 +55,8 @@ class ContainerBackend(LocalBackend):
         job.node(0).spec.write_bytes(replace(spec, linger=spec.linger if cell.job.settings.keep else 0).to_json())
         news_of(job).write_bytes(b"".join(Notice(each).to_line() for each in mounts.left_out))
         logins = str(LocalJob(cell.registry_logins).folder / LOGINS) if cell.registry_logins else None
-        with (private_folder() / "gpus.lock").open("wb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            shares = share_out(gpus, spec.max_nodes, cell.gpus, _gpus_in_use() if gpus else ())
-            Order(engine.program, containers_of(launch, shares, mounts.made), logins).save(job)
+        shares = share_out(gpus, spec.max_nodes, cell.gpus)
+        Order(engine.program, containers_of(launch, shares, mounts.made), logins, gpus).save(job)
         # It starts in another folder, and still has to find this muster and this job.
         paths = [str(Path(muster.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "TMPDIR": str(private_folder().parent)}
@@ -113,11 +115,6 @@ def choose_engine(wanted: str) -> Docker:
     except EngineError as error:
         fix = "Install or start one, for the user who runs muster"
         raise InfrastructureError(error.reason, f"containers need an engine, but {error}. {fix}") from error
-
-
-def _gpus_in_use() -> list[str]:
-    orders = filter(None, (Order.of(job) for job in all_jobs()))
-    return [gpu.device for order in orders for container in order.containers for gpu in container.gpus]
 
 
 def _pass_on_news(job: LocalJob, sink: Sink, leaving: threading.Event) -> None:

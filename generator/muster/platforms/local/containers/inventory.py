@@ -41,14 +41,14 @@ def programs_for(wanted: str) -> tuple[str, ...]:
     return NAMES if wanted == ANY_ENGINE else (wanted,)
 
 
-def answering_engines(wanted: str) -> tuple[list[Docker], list[str]]:
-    """Returns those of the wanted engines that answer, and what is wrong with each other one that is installed."""
-    engines, complaints = [], []
+def answering_engines(wanted: str) -> tuple[list[Docker], dict[str, str]]:
+    """Returns those of the wanted engines that answer, and by program what is wrong with each other installed one."""
+    engines, complaints = [], {}
     for program in filter(shutil.which, programs_for(wanted)):
         try:
             engines.append(engine_behind(program))
         except EngineError as error:
-            complaints.append(str(error))
+            complaints[program] = str(error)
     return engines, complaints
 
 
@@ -88,7 +88,8 @@ def remove_containers_of(job: LocalJob) -> None:
         finally:
             kill_marked(NODE_MARK, str(job.folder))
         remove_labelled(engine, first.labels)
-        for folder in [*job.folder.glob("node-*"), job.shared]:
+        folders = [*job.folder.glob("node-*"), job.shared]
+        for folder in folders:
             remove_tree(folder)
-            if folder.exists():  # `container-args` named another user
-                engine.empty_folder(folder, first.image, first.labels)
+        if any(folder.exists() for folder in folders):  # `container-args` named another user
+            engine.empty_folder(job.folder, first.image, first.labels)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from muster.agent.containers.engine import Container, Mount
@@ -21,6 +21,8 @@ class Order:
     program: str
     containers: list[Container]
     logins: str | None = None
+    # All that it may choose from, once it sees which are in use. The containers only say how many each gets.
+    gpus: list[Gpu] = field(default_factory=list)
 
     def save(self, job: LocalJob) -> None:
         write_atomically(job.containers, json.dumps(asdict(self)))
@@ -34,6 +36,7 @@ class Order:
             return None
         for each in stored["containers"]:
             each.update(mounts=[Mount(**mount) for mount in each["mounts"]], gpus=[Gpu(**gpu) for gpu in each["gpus"]])
+        stored["gpus"] = [Gpu(**gpu) for gpu in stored.get("gpus", ())]
         return cls(**stored | {"containers": [Container(**each) for each in stored["containers"]]})
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from muster.agent.containers.docker import Docker, Podman
+from muster.agent.containers.engine import DAEMON_IS_AWAY
 from muster.agent.containers.gpus import NVIDIA, Gpu, visible_gpus
 from muster.core import console
 from muster.core.errors import InfrastructureError
@@ -19,7 +20,7 @@ from muster.model.backend import Backend, Launch
 from muster.model.config import ANY_ENGINE, ClusterConfig, NodeType
 from muster.model.images import RegistryLogin
 from muster.model.job import Workload
-from muster.model.provider import Access, Diagnosis, Owned
+from muster.model.provider import Access, Diagnosis, Owned, PartlyListed
 from muster.platforms.local.containers.backend import ContainerBackend, choose_engine
 from muster.platforms.local.containers.inventory import answering_engines, find_labelled, remove_labelled
 from muster.platforms.local.containers.layout import containers_of, describe_gpus, lacks_toolkit, read_mounts, share_out
@@ -38,16 +39,23 @@ class ContainerAccess(LocalAccess):
 
     def find(self, tags: Tags) -> list[Owned]:
         engines, complaints = answering_engines(self._cluster.options["container"])
-        if complaints and not engines and self._is_expected():
-            _warn_once(f"containers may be left, since {'; '.join(complaints)}")
         labelled = [each for engine in engines for each in find_labelled(engine, tags)]
         # A folder's tags win, since only they can say that the job is being kept.
-        return list({each.name: each for each in [*labelled, *super().find(tags)]}.values())
+        found = list({each.name: each for each in [*labelled, *super().find(tags)]}.values())
+        in_use = self._engines_in_use()
+        for program, complaint in complaints.items():
+            if program in in_use or (ANY_ENGINE in in_use and not engines):
+                raise PartlyListed(f"containers may be left, since {complaint}", found)
+            if ANY_ENGINE in in_use and DAEMON_IS_AWAY.search(complaint):
+                _warn_once(f"containers may be left, since {complaint}")
+        return found
 
-    def _is_expected(self) -> bool:
-        """Says whether an engine is known to be in use. A sweep asks each one, whatever the node types are."""
-        node_types = self._cluster.node_types
-        return not node_types or any(each.container for each in node_types)
+    def _engines_in_use(self) -> set[str]:
+        """Returns what `container` is known to ask for. A sweep asks each engine, whatever the node types are."""
+        wanted, node_types = self._cluster.options["container"], self._cluster.node_types
+        if wanted != ANY_ENGINE or not node_types:
+            return {wanted}
+        return {each.container for each in node_types if each.container}
 
     def begin_delete(self, owned: Owned) -> None:
         if owned.handle:  # then its name is only a label, and no folder's

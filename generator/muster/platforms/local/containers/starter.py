@@ -21,7 +21,9 @@ from muster.agent.containers.logins import read_object
 from muster.agent.events import Event, Fault, Waiting
 from muster.agent.reasons import Reason
 from muster.agent.spec import NODE_MARK, NodePosition, Spec
-from muster.core.threads import side_by_side
+from muster.agent.threads import wait_until
+from muster.core.threads import in_background, side_by_side
+from muster.platforms.local.containers import sharing
 from muster.platforms.local.containers.order import Order, end_of, news_of
 from muster.platforms.local.jobs import LocalJob
 
@@ -34,6 +36,10 @@ class Starter:
         self._spec = Spec.from_json(job.node(0).spec.read_bytes())
 
     def run(self) -> None:
+        with contextlib.ExitStack() as turn:
+            self._run(turn)
+
+    def _run(self, turn: contextlib.ExitStack) -> None:
         containers = self._order.containers
         try:
             engine = open_engine(self._order.program)
@@ -42,6 +48,10 @@ class Starter:
             hosts = {each.name: address for each, address in zip(containers, addresses, strict=False)}
             if len(hosts) < len(containers):
                 raise EngineError(f"a network of {engine.name} has addresses for only {len(hosts)} nodes")
+            if self._order.gpus:
+                turn.enter_context(sharing.turn_to_choose())
+                containers = self._with_gpus(engine)
+                in_background(self._end_turn, turn)
         except EngineError as error:
             reason = Reason.NODE_LOST if self._engine_went_away(error) else error.reason
             for node in range(len(containers)):
@@ -49,6 +59,23 @@ class Starter:
             return
         placed = [replace(each, image=image, hosts=hosts) for each in containers]
         side_by_side(lambda node: self._run_node(engine, node, placed[node]), range(len(placed)))
+
+    def _with_gpus(self, engine: Docker) -> list[Container]:
+        in_use = sharing.gpus_in_use(engine)
+        containers = sharing.with_free_gpus(self._order.containers, self._order.gpus, in_use)
+        for event in sharing.news_of_sharing(containers, in_use):
+            self._tell(event)
+        return containers
+
+    def _end_turn(self, turn: contextlib.ExitStack) -> None:
+        """Lets the next job choose its GPUs, once the engine lists this one's containers."""
+        job, nodes = self._job, range(len(self._order.containers))
+
+        def are_listed() -> bool:
+            return all(job.node(each).began.exists() or end_of(job, each).exists() for each in nodes)
+
+        wait_until(are_listed, sharing.SECONDS_OF_A_TURN)
+        turn.close()
 
     def _engine_went_away(self, error: EngineError) -> bool:
         """Says whether the engine, which has just answered muster, is restarting. Another try may then pass."""
@@ -85,7 +112,7 @@ class Starter:
             while code and engine.is_running(container.name):
                 time.sleep(1)
         said, began = log.read_text(errors="replace"), self._job.node(node).began.exists()
-        self._end(fault_of_early_end(node, container.image, code, said, began=began))
+        self._end(fault_of_early_end(node, container.image, code, said, began=began, arguments=container.arguments))
 
     def _tell(self, event: Event) -> None:
         with news_of(self._job).open("ab") as news:

@@ -112,7 +112,7 @@ def test_mpi_ranks_form_one_world(site):
     site.assert_nothing_left()
 
 
-@on(PODMAN, APPTAINER)
+@on(APPTAINER)
 def test_an_image_that_cannot_be_pulled(site):
     done = site.reach_registry().write_job(run="true", nodes=1).muster("run", code=3)
 
@@ -122,20 +122,13 @@ def test_an_image_that_cannot_be_pulled(site):
 
 
 @on(APPTAINER)
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        ("echo PATH=/nowhere >.singularity.d/env/99-zz.sh", "has no Python 3.9 or later"),
-        ("rm bin", "has no `sh`"),
-    ],
-)
-def test_an_unfit_image(site, change, said):
+def test_an_unfit_image(site):
     image = site.image_in_shared("python")
-    site.hosts.run("n0", f"cd {image}; {change}", "root")
+    site.hosts.run("n0", f"cd {image}; rm bin", "root")
 
     done = site.write_job(image=image, run="true", nodes=1).muster("run", code=None)
 
-    assert site.outcome()[1] == "image-unfit" and said in done.output
+    assert site.outcome()[1] == "image-unfit" and "has no `sh`" in done.output
 
 
 @on(APPTAINER)

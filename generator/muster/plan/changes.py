@@ -33,7 +33,7 @@ def affected_cells(config: Config, cells: Sequence[Cell], changed: Sequence[str]
 
     @cache
     def changed_under(patterns: tuple[str, ...]) -> bool:
-        return any(is_selected(patterns, file) for file in files)
+        return any(_is_selected(patterns, file) for file in files)
 
     def concerns(cell: Cell) -> bool:
         suite = config.suites[cell.suite]
@@ -49,7 +49,7 @@ def affected_cells(config: Config, cells: Sequence[Cell], changed: Sequence[str]
     return [cell for cell in cells if concerns(cell)]
 
 
-def is_selected(patterns: Sequence[str], file: str) -> bool:
+def _is_selected(patterns: Sequence[str], file: str) -> bool:
     """Says whether the patterns select the file.
 
     As on GitHub, the last pattern that matches decides, and one that starts with ! takes the file out.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ from muster.core.errors import BadInput, Problem
 from muster.core.ownership import digest
 from muster.model.config import Suite
 from muster.model.plan import Cell
-from muster.plan.changes import is_selected
 from muster.plan.matrix import label
 from muster.workflows.document import EXPRESSION, all_of, expression, literal, require_no_expression, without_empty
 
@@ -23,6 +23,7 @@ _CRON = {"hourly": "{minute} * * * *", "nightly": "{minute} 3 * * *", "weekly": 
 
 _QUEUE_BRANCHES = "gh-readonly-queue/**"
 _REVIEWED_BRANCHES = "muster-reviewed/**"
+_WILDCARDS = {"**": ".*", "*": "[^/]*", "?": "?", "+": "+"}
 _INPUT_OR_LITERAL = re.compile(r"'[^']*'|(?<![\w.-])inputs\.([\w-]+)")
 
 EVERY = "(all)"
@@ -70,10 +71,21 @@ def starts_on_reviewed(push: Mapping[str, Sequence[str]] | None) -> bool:
         return False
     branch = _REVIEWED_BRANCHES.replace("**", "123")
     if "branches" in push:
-        return is_selected(push["branches"], branch)
+        return _selects(push["branches"], branch)
     if "branches-ignore" in push:
-        return not is_selected(push["branches-ignore"], branch)
+        return not _selects(push["branches-ignore"], branch)
     return not ("tags" in push or "tags-ignore" in push)
+
+
+def _selects(patterns: Sequence[str], branch: str) -> bool:
+    """Reads a filter of branches as GitHub does: the last pattern that matches decides."""
+    for pattern in reversed(patterns):
+        parts = re.findall(r"\*\*|\[[\w-]+\]|.", pattern.removeprefix("!"))
+        regex = "".join(each if each[1:].endswith("]") else _WILDCARDS.get(each, re.escape(each)) for each in parts)
+        with contextlib.suppress(re.error):
+            if re.fullmatch(regex, branch):
+                return not pattern.startswith("!")
+    return False
 
 
 def _with_reviewed(push: Mapping[str, Sequence[str]] | None) -> Mapping[str, Sequence[str]]:

@@ -119,5 +119,7 @@ def _remove_if_orphaned(pool: PoolFolder) -> None:
 
 
 def _exit_for(pool: PoolFolder, ending: IO[str]) -> NoReturn:
+    with ending:
+        why = ending.read()
     _remove_if_orphaned(pool)
-    sys.exit(ENDINGS.get(ending.read(), NO_KEEPER))
+    sys.exit(ENDINGS.get(why, NO_KEEPER))

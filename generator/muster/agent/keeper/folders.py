@@ -9,7 +9,7 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -98,8 +98,11 @@ class PoolFolder:
     def jobs(self) -> list[JobFolder]:
         return [JobFolder(path) for path in sorted(self.path.glob("muster-*")) if _is_own(path)]
 
-    def remove(self) -> None:
-        """Kills all that runs for the pool, and removes its files. What fails leaves it listed."""
+    def remove(self, last: Callable[[], None] = lambda: None) -> None:
+        """Kills all that runs for the pool, and removes its files. What fails leaves it listed.
+
+        `last` is called when only the folder's own files are left. On NFS, one that is still open cannot be removed.
+        """
         if _is_own(self.path):
             kill_marked(POOL_MARK, str(self.path))  # first, since a receiver would go on making files
             for job in self.jobs():
@@ -108,7 +111,8 @@ class PoolFolder:
             for each in self.path.parent.glob(f"{self.name}.*"):
                 # The link by which a batch script's steps find this folder under node 0's name.
                 if each.is_symlink() and each.readlink() == self.path:
-                    each.unlink()
+                    each.unlink(missing_ok=True)
+            last()
             _remove_tree(self.path)
 
 

@@ -69,7 +69,8 @@ class Keeper:
                     os.read(self._bell, 1 << 16)
             self._pool.end(why)
         finally:
-            self._pool.remove()
+            signal.set_wakeup_fd(-1)
+            self._pool.remove(last=lambda: os.close(self._bell))
 
     def _on_signal(self, *_: object) -> None:
         self._stopped = True

@@ -88,8 +88,9 @@ def release(machine: Machine, name: str) -> Record:
     if pool.ring():
         with contextlib.suppress(OSError), open(os.open(pool.bell, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as bell:
             pool.end(RELEASED)
-            # The write fails once the keeper has gone, and its lock with it.
+            # The write fails once the keeper has removed the jobs. Its lock goes a moment later.
             wait_until(lambda: bell.write(b".") is False, _SECONDS_TO_END, interval=0.005)
+        wait_until(lambda: not survey(machine)["busy"], 1, interval=0.005)
     pool.remove()
     return survey(machine)
 

@@ -178,36 +178,34 @@ def test_shares_of_two_nodes(present, each, in_use, shares):
     ("shares", "arguments", "in_use", "news"),
     [
         ("0 1", [], "2", []),
-        ("0 1", [], "1", [("Notice", "shares GPU 1 with another job")]),
-        ("0 0", [], "", [("NodesShareGpus", "fewer than one for each")]),
-        ("0 1", ["--privileged"], "", [("NodesShareGpus", "all of the machine's GPUs")]),
-        ("0", ["--privileged"], "", [("Notice", "all of the machine's GPUs")]),
+        ("0 1", [], "1", ["shares GPU 1 with another job"]),
+        ("0 0", [], "", ["fewer than one for each"]),
+        ("0", ["--privileged"], "", ["all of the machine's GPUs"]),
     ],
 )
 def test_sharing_is_said(shares, arguments, in_use, news):
     containers = [replace(CONTAINER, gpus=[Gpu(NVIDIA, each)], arguments=arguments) for each in shares.split()]
-    for event, (kind, words) in zip(news_of_sharing(containers, list(in_use)), news, strict=True):
-        assert type(event).__name__ == kind and words in repr(event)
+    for event, words in zip(news_of_sharing(containers, list(in_use)), news, strict=True):
+        assert words in event.message
 
 
 def test_without_containers_shared_gpus_and_an_unused_image_are_said(repo):
     job = {
-        "run": "${{ matrix.run }} python -c 1",
+        "run": "python -c 1",
         "env": driver(2),
         "coverage": False,
         "launcher": "plain",
         "nodes": 2,
         "image": "unused:1",
     }
-    matrix = {"node-type": ["box"], "run": ["env", "CUDA_VISIBLE_DEVICES=$NODE_RANK"]}
+    matrix = {"node-type": ["box"]}
     box = {"cluster": "local", "runs-on": "gpu", "gpus": 1}
     repo.write({"muster.yml": {"node-types": {"box": box}, "suites": {"s": {"matrix": matrix, "defaults": job}}}})
     repo.muster("run")
 
-    apart, shared = sorted(repo.results().values(), key=lambda each: each["matrix"]["run"])
-    assert (apart["checks"]["devices"]["state"], shared["checks"]["devices"]["state"]) == ("proven", "unproven")
-    assert "see the same GPUs. To give each its own, add `container: true`" in shared["checks"]["devices"]["detail"]
-    assert "the image unused:1 was not used" in shared["notes"][0]
+    of_image, of_gpus = repo.result()["notes"]
+    assert "the image unused:1 was not used" in of_image
+    assert "see the same GPUs. To give each its own, add `container: true`" in of_gpus
 
 
 def test_the_engines_need_only_the_agent_and_python_3_9():

@@ -50,8 +50,7 @@ def ask_driver(node: int, needed: int, env: Mapping[str, str], scratch: Path) ->
         return DevicesSeen(node, needed, 0, f"asking the driver ended with exit code {code} {last_line}".strip())
     count, answer = json.loads(report.read_text())
     chosen = "".join(f", with {name}={env[name]!r}" for name in _SELECTORS if name in env and count < needed)
-    visible = next((env[name] for name in _SELECTORS if name in env), None)
-    return DevicesSeen(node, needed, count, answer + chosen, visible)
+    return DevicesSeen(node, needed, count, answer + chosen)
 
 
 def shortage(seen: DevicesSeen, needed: int) -> str:

@@ -146,14 +146,6 @@ class NodesGranted(Event):
 
 
 @dataclass(frozen=True)
-class NodesShareGpus(Event):
-    """The job's nodes are on one machine, and were not each given GPUs of their own. Both texts are for the user."""
-
-    why: str
-    fix: str
-
-
-@dataclass(frozen=True)
 class ImageFound(Event):
     """This is the image that a node's container starts from: NAME@DIGEST, or the id of one that no registry has."""
 
@@ -283,8 +275,6 @@ class DevicesSeen(Event):
     count: int
     # The driver's name, or its complaint.
     answer: str
-    # The variable that chooses among the node's GPUs after `setup`, such as CUDA_VISIBLE_DEVICES, if one is set.
-    visible_gpus: str | None = None
 
 
 @dataclass(frozen=True)

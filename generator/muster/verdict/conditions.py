@@ -206,24 +206,9 @@ class Conditions:
             if chosen and None not in chosen and (left := _usable(chosen, seen.count)) < needed:
                 what = f"the job's own CUDA_VISIBLE_DEVICES left it {left} of {needed}"
                 return Finding.unproven(f"the GPUs are there, but on node {seen.node} {what}")
-        shared = next(iter(self._evidence.all(events.NodesShareGpus)), None)
-        if shared and not self._chose_apart(asked):
-            return Finding.unproven(f"{shared.why}. {shared.fix}")
         return Finding.proven(
             f"{asked[0].answer} shows {min(each.count for each in asked)} GPU(s) or more to each node"
         )
-
-    def _chose_apart(self, asked: Sequence[events.DevicesSeen]) -> bool:
-        """Says whether the job itself has left each node other GPUs, as with CUDA_VISIBLE_DEVICES in `setup`."""
-        nodes_of: dict[str, set[int]] = {}
-        for seen in dict.fromkeys(asked):
-            pythons = [each for rank in self._ranks if rank.node == seen.node for each in rank.deciding]
-            for chosen in [each["visible_gpus"] or seen.visible_gpus for each in pythons] or [seen.visible_gpus]:
-                if chosen is None:
-                    return len(set(asked)) == 1
-                for gpu in chosen.split(","):
-                    nodes_of.setdefault(gpu.strip(), set()).add(seen.node)
-        return all(len(nodes) == 1 for nodes in nodes_of.values())
 
     def _stopped_for(self, reason: Reason) -> Finding | None:
         """Returns the failure of a node that did not start its ranks for this reason."""

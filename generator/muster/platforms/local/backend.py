@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from muster.agent.boot import ENTER
-from muster.agent.events import Event, Fault, NodesShareGpus, Notice
+from muster.agent.events import Event, Fault, Notice
 from muster.agent.follow import Heartbeat, follow
 from muster.agent.links import listen_on
 from muster.agent.process import kill_marked
@@ -139,10 +139,10 @@ def _caveats(launch: Launch) -> Iterator[Event]:
     cell, nodes = launch.cell, launch.spec.max_nodes
     if cell.node_type.runs_on and (note := note_on_unused_image(cell)):
         yield Notice(note)
-    if cell.gpus and nodes > 1 and not cell.node_type.container:
-        fix = "--container" if cell.rehearsed else f"`container: true` to node type {cell.node_type.name}"
+    if cell.node_type.gpus and nodes > 1 and not cell.node_type.container:
+        fix = f"`container: true` to node type {cell.node_type.name}"
         why = f"the {nodes} nodes are processes of one machine, and see the same GPUs"
-        yield NodesShareGpus(why, f"To give each its own, add {fix}")
+        yield Notice(f"{why}. To give each its own, add {fix}")
 
 
 def _unpack(payload: Payload, nodes: list[Layout]) -> None:

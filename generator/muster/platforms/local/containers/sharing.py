@@ -12,7 +12,7 @@ from muster.agent.containers.arguments import exposes_all_gpus
 from muster.agent.containers.docker import Docker
 from muster.agent.containers.engine import Container, EngineError
 from muster.agent.containers.gpus import Gpu
-from muster.agent.events import Event, NodesShareGpus, Notice
+from muster.agent.events import Event, Notice
 from muster.agent.threads import wait_until
 from muster.model.config import ANY_ENGINE
 from muster.platforms.local.containers.inventory import answering_engines
@@ -62,6 +62,6 @@ def news_of_sharing(containers: Sequence[Container], in_use: Sequence[str]) -> I
     if devices and exposes_all_gpus(containers[0].arguments):
         why = "`--privileged` in `container-args` shows each node all of the machine's GPUs, and not only its share"
         fix = "Name the `--device` and `--cap-add` that the job needs instead"
-        yield NodesShareGpus(why, fix) if len(containers) > 1 else Notice(f"{why}. {fix}")
+        yield Notice(f"{why}. {fix}")
     elif len(set(devices)) < len(devices):
-        yield NodesShareGpus("the nodes share GPUs", "This machine has fewer than one for each")
+        yield Notice("the nodes share GPUs, since this machine has fewer than one for each")

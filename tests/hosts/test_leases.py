@@ -76,3 +76,15 @@ def test_a_lease_ends_by_itself_at_its_expiry(site, tmp_path, monkeypatch):
     wait_for(lambda: not lane.pools.find(lane.run_tags), "the lease to end")
 
     site.log_out().assert_nothing_left()
+
+
+def test_a_second_name_of_a_host_and_a_full_host_are_passed_over(site):
+    site.cluster |= {"jump": site.hosts.address("login"), "workdir": "/var/tmp"}
+    site.node_type["hosts"] = ["n0", site.hosts.address("n0"), "n1", "n2"]
+    site.hosts.run("n1", "mount -t tmpfs -o size=1m tmpfs /var/tmp", "root")
+
+    said = site.write_job(run="hostname").muster("doctor", code=3).stdout
+    site.repo.muster("run")
+
+    assert "is the same machine as n0" in said and "the `workdir` on n1 is full" in said
+    assert [site.log(0), site.log(1)] == ["n0\n", "n2\n"]

@@ -13,6 +13,7 @@ MANIFEST = {
 # {name: (cluster, node type, job, what is said)}
 MISTAKES = {
     "option as host": (SSH, {"hosts": ["-oProxyCommand=x"]}, {}, "hosts"),
+    "port in host": (SSH, {"hosts": ["gpu1:22"]}, {}, "`port` hold the rest"),
     "user in host": (SLURM | {"host": "ci@login"}, {}, {}, "the cluster's `user`"),
     "line in user": (SSH | {"user": "ci\nProxyCommand x"}, RACK, {}, "user's name"),
     "option as jump": (SSH | {"jump": "gate -oProxyCommand=x"}, RACK, {}, "[USER@]HOST[:PORT]"),

@@ -161,3 +161,25 @@ def test_an_old_copy_of_the_project_on_a_host_fails_the_code_check(site):
     site.write_job(run="python3 -c 'import trainer'", nodes=1).muster("run", code=1)
 
     assert site.outcome() == ("failed", "wrong-code")
+
+
+@only("ssh")
+def test_a_pytest_ini_above_the_workdir_deselects_nothing(site):
+    site.hosts.run("n0", "cat > pytest.ini", input="[pytest]\naddopts = -k 'not slow'\n")
+    site.with_python().cluster["workdir"] = "~/ci"
+    site.repo.write({"test_it.py": "def test_quick(): pass\ndef test_slow(): assert False\n"})
+
+    site.write_job(pytest="test_it.py", nodes=1).muster("run", code=1)
+
+    assert site.outcome() == ("failed", "test-failed")
+
+
+@only("slurm")
+def test_a_checkout_that_does_not_fit_is_said_at_once(site):
+    site.hosts.run("n0", "mount -t tmpfs -o size=1m tmpfs /var/tmp", "root")
+    site.cluster["workdir"] = "/var/tmp"
+
+    site.write_job(run="true", nodes=1, infra_retries=1).muster("run", code=3)
+
+    assert site.repo.result()["message"] == "on n0, the checkout does not fit into /var/tmp: No space left on device"
+    site.assert_nothing_left()

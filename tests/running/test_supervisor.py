@@ -26,7 +26,7 @@ RANKS = [*STARTED, events.Gathered(), *(events.RankStarted(rank, rank, "g", 2, "
 WORKER = events.ContainerStarted(0, "worker", "log")
 LOST = Fault(Reason.NODE_LOST, "node 1 is not ready", 1, gone=True)
 NO_START = "the job did not start within `start-timeout` (300s)"
-BLOCKED = "the nodes run, but cannot reach node 0. Does a network policy block it?"
+BLOCKED = "the nodes run, but cannot reach node 0. Does a network policy block it, or a firewall?"
 
 
 class Try:

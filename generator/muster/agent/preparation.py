@@ -47,6 +47,15 @@ _RECIPES = {
     "task": ("Taskfile.yml",),
 }
 _MAX_SCRIPT_BYTES = 200_000
+_PYTEST_SETTINGS = (
+    "pytest.ini",
+    ".pytest.ini",
+    "pytest.toml",
+    ".pytest.toml",
+    "pyproject.toml",
+    "tox.ini",
+    "setup.cfg",
+)
 
 
 class NotReady(Exception):
@@ -79,6 +88,8 @@ class Preparation:
         """Installs what the job asks for, runs `setup`, and checks the GPUs and versions. Raises NotReady."""
         spec = self._spec
         self.sources = CheckoutIndex(self._layout, spec)
+        if spec.borrowed:
+            self._hide_outer_pytest_settings()
         self._start_forward_compatibility()
         layered = (spec.host_checkout is not None or spec.borrowed) and self._has_wanted_python()
         if spec.python and not layered:
@@ -113,6 +124,12 @@ class Preparation:
             "MUSTER_OUTPUT": str(layout.output),
         }
         return devices.with_mounted_driver({**env, **spec.env, **spec.role().env, **spec.secrets, **ours})
+
+    def _hide_outer_pytest_settings(self) -> None:
+        """Ends pytest's search for settings at the node's folder, if it could find a stranger's further up."""
+        root = self._layout.root
+        if any(os.path.exists(folder / name) for folder in root.parents for name in _PYTEST_SETTINGS):
+            (root / "pytest.ini").touch()
 
     def _start_forward_compatibility(self) -> None:
         """Runs the check by which NVIDIA's NGC images let a newer CUDA work on an older driver.

@@ -146,7 +146,7 @@ class Supervisor:
         if self._lasted("gathering", starting and all_there, _SECONDS_TO_GATHER) or (
             all_there and self._lasted("start", starting, limit + 5)
         ):
-            message = "the nodes run, but cannot reach node 0. Does a network policy block it?"
+            message = "the nodes run, but cannot reach node 0. Does a network policy block it, or a firewall?"
             return Fault(Reason.NETWORK, message)
         if not all_there and self._lasted("start", starting, limit):
             waiting = evidence.all(events.Waiting)

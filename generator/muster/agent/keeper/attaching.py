@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import sys
@@ -60,6 +61,10 @@ def attach(
         except FileNotFoundError:
             if not pool.ring() or os.fstat(ending.fileno()).st_size:
                 _exit_for(pool, ending)
+            raise
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise Trouble(f"the checkout does not fit into {machine.workdir}: {error.strerror}") from error
             raise
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import socket
 import sys
 import time
@@ -15,6 +16,8 @@ from .folders import Machine, PoolFolder, Record, Trouble
 # A socket without a file: it is the same for all users, and goes with the process that has it.
 _LOCK = "\0muster-lease"
 _SECONDS_TO_END = 40
+# The agent and its libraries alone take about this much.
+_LEAST_FREE_BYTES = 8 << 20
 
 
 def survey(machine: Machine) -> Record:
@@ -29,7 +32,9 @@ def survey(machine: Machine) -> Record:
             }
             for pool in machine.pools()
         }
-        return {"busy": busy, "pools": pools}
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            identity = f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+        return {"busy": busy, "pools": pools, "identity": identity, "is_full": _is_full(machine)}
     raise Trouble(f"muster needs Linux on a host, and this is {sys.platform}")
 
 
@@ -93,6 +98,10 @@ def release(machine: Machine, name: str) -> Record:
         wait_until(lambda: not survey(machine)["busy"], 1, interval=0.005)
     pool.remove()
     return survey(machine)
+
+
+def _is_full(machine: Machine) -> bool:
+    return machine.workdir.is_dir() and shutil.disk_usage(machine.workdir).free < _LEAST_FREE_BYTES
 
 
 def _is_loopback(address: str) -> bool:

@@ -29,7 +29,7 @@ class Command:
         self.exit_code: int | None = None
         # Whether the script itself was reached.
         self.began = False
-        self._before_marker = b""
+        self._unread = b""
         # A file, since a pipe would have to be drained, and ssh's helpers may hold it open.
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -71,19 +71,24 @@ class Command:
     def output(self) -> Iterator[bytes]:
         """Yields the script's stdout as it comes, until it has ended and `exit_code` is set."""
         self.await_beginning()
-        while data := self._before_marker or self._read():
-            self._before_marker = b""
+        while data := self._unread or self._read():
+            self._unread = b""
             yield data
         self.exit_code = self._process.wait()
 
     def await_beginning(self) -> bool:
         """Reads up to the marker, and returns whether it came."""
-        while not self.began and (data := self._read()):
-            _, marker, after = (self._before_marker + data).partition(f"{MARKER}\n".encode())
-            self.began, self._before_marker = bool(marker), after if marker else self._before_marker + data
-        if not self.began:
-            self._before_marker = b""
+        self.began = self.began or self.skip_to_marker()
         return self.began
+
+    def skip_to_marker(self) -> bool:
+        """Drops the output up to the next marker, and returns whether there was one."""
+        while True:
+            _, marker, after = self._unread.partition(f"{MARKER}\n".encode())
+            if marker or not (data := self._read()):
+                self._unread = after
+                return bool(marker)
+            self._unread += data
 
     def interrupt(self) -> None:
         """Ends the program, from any thread."""

@@ -11,7 +11,11 @@ from muster.core.files import write_privately
 CONNECT_SECONDS = 10
 # ssh takes the first value that it finds, so the user's own configuration cannot undo these.
 _FIXED = f"""\
+IgnoreUnknown *
 BatchMode yes
+StdinNull no
+SessionType default
+ForkAfterAuthentication no
 StrictHostKeyChecking yes
 UpdateHostKeys no
 ForwardAgent no

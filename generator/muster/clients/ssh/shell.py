@@ -23,16 +23,29 @@ from muster.core.errors import BadInput, InfrastructureError, TryAgain
 from muster.core.files import private_folder
 from muster.core.threads import Stop
 
-_SSH_FAILED = 255
+_SSH_FAILED, _INIT_FAILED = 255, 97
+# What `bash -l` would read. Here it gets none of the script's streams, which it could eat, or leave to a child.
+_PROFILE = """\
+set --
+{ . /etc/profile; for profile in ~/.bash_profile ~/.bash_login ~/.profile; do
+  if [ -r "$profile" ]; then . "$profile"; break; fi
+done; } </dev/null &>/dev/null
+set +eu
+"""
 # What sshd would give a login. The rest of the runner's environment holds its secrets.
 _LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "TERM", "SLURM_CONF", "SLURM_CONF_SERVER")
 # The connection lasts for as long as its input is open, so not even SIGKILL of muster leaves it, or the key, behind.
-_SHARED_CONNECTION = f'ssh -M "$@" "echo {MARKER}; cat"; code=$?; rm -rf "$0"; exit $code'
+_SHARED_CONNECTION = f"""\
+trap : TERM; exec 3>&2 2>/dev/null
+{{ cat; kill 0; }} | {{ ssh -M "$@" "echo {MARKER}; cat" 2>&3; kill 0; }}
+rm -rf "$0"
+"""
 # {what ssh prints: the fix}
 _REFUSALS = {
     "Host key verification failed": "Check the host's key, and put it into the cluster's `known-hosts` file",
     "Load key": "`key-secret` has to hold a whole private key, without a passphrase",
     "Permission denied (": "Check the cluster's `user`, and that its public key is in that user's authorized_keys",
+    "Name or service not known": "Check how the host is spelt",
     "Too many authentication failures": "Give the cluster a `key-secret`",
 }
 
@@ -70,7 +83,8 @@ class Shell(ABC):
 
     def run(self, script: str, given: bytes = b"", *, silence: float = 60) -> Finished:
         """Runs a script with `given` as its input. Raises TryAgain if the connection fails, when it may have run."""
-        with self.start(script, silence=silence) as command:
+        # The exit code that ssh keeps for itself is also sbatch's for an unknown option.
+        with self.start(f"(\n{script}\n); exit $(($? == {_SSH_FAILED} ? 1 : $?))", silence=silence) as command:
             command.write(given)
             command.close_input()
             output = b"".join(command.output()).decode(errors="replace")
@@ -82,9 +96,12 @@ class Shell(ABC):
         assert ended.exit_code is not None
         if ended.exit_code == _SSH_FAILED or ended.exit_code < 0:
             raise TryAgain(f"the connection to {self.host} was lost. {ended.errors}".strip())
+        if not ended.began and ended.exit_code == _INIT_FAILED:
+            raise InfrastructureError(Reason.PROVIDER, f"`init` failed on {self.host}: {ended.errors}")
         if not ended.began:
-            what = "`init`" if self._init else "the login shell"
-            raise InfrastructureError(Reason.PROVIDER, f"{what} failed on {self.host}: {ended.errors}")
+            fix = "Neither `init` nor the user's profile may `exit`, or `exec` another shell unless it is interactive"
+            said = f"the shell on {self.host} ended before muster's command ran. {fix}. {ended.errors}"
+            raise InfrastructureError(Reason.PROVIDER, said.strip())
 
     def interact(self, script: str) -> int:
         """Runs a script that is attached to this process's terminal, and returns its exit code."""
@@ -93,7 +110,11 @@ class Shell(ABC):
 
     def _preamble(self) -> str:
         # Unlike `set -e`, the trap does not reach into functions such as `module`, which are not written for it.
-        return f"trap exit ERR\n{{\n{self._init}\n:\n}} </dev/null >&2\ntrap - ERR\n" if self._init else ""
+        init = f"trap 'exit {_INIT_FAILED}' ERR\n{{\n{self._init}\n:\n}} </dev/null >&2\ntrap - ERR; set +eu\n"
+        return self._profile() + (init if self._init else "")
+
+    def _profile(self) -> str:
+        return _PROFILE
 
 
 def has_terminal() -> bool:
@@ -108,8 +129,11 @@ class LocalShell(Shell):
 
     def _invocation(self, script: str, terminal: bool) -> tuple[list[str], dict[str, str], Path]:
         env = {name: os.environ[name] for name in _LOGIN_VARIABLES if name in os.environ}
+        return ["bash", "--norc", "-c", script, "muster"], env, Path("/")
+
+    def _profile(self) -> str:
         # Some systems' profiles replace PATH.
-        return ["bash", "-lc", f'PATH="$PATH:$0"\n{script}', env.get("PATH", os.defpath)], env, Path("/")
+        return f"runners_path=$PATH\n{_PROFILE}PATH=$PATH:$runners_path\n"
 
 
 class RemoteShell(Shell):
@@ -128,7 +152,7 @@ class RemoteShell(Shell):
                 self._connect()
             # The user's own shell reads this line, and may be csh or fish.
             escaped = re.sub(r"['\\!\n]", lambda found: f"\\0{ord(found[0]):03o}", script)
-            line = f"""exec bash -lc 'eval "$(printf %b "$0")"' '{escaped}'"""
+            line = f"""exec bash --norc -c 'eval "$(printf %b "$1")"' muster '{escaped}'"""
             return ["ssh", "-t" if terminal else "-T", *self._options(), line], dict(os.environ), self._folder
 
     def _options(self) -> list[str]:
@@ -142,19 +166,21 @@ class RemoteShell(Shell):
             self._connection.close()
         self._connection, self._folder = None, Path(tempfile.mkdtemp(prefix="ssh-", dir=private_folder()))
         write_config(self._settings, [self.host], self._folder)
-        argv = ["sh", "-c", f"trap : TERM; {_SHARED_CONNECTION}", str(self._folder), "-T", *self._options()]
+        argv = ["sh", "-c", _SHARED_CONNECTION, str(self._folder), "-T", *self._options()]
         connection = Command(argv, self.host, os.environ, self._folder, silence=6 * CONNECT_SECONDS)
         with ExitStack() as on_failure:
             on_failure.callback(connection.close)
             if not connection.await_beginning():
-                raise _why_no_login(self.host, connection.errors)
+                raise _why_no_login(self.host, connection.errors, has_key=bool(self._settings.key))
             on_failure.pop_all()
         self._connection = connection
 
 
-def _why_no_login(host: str, errors: str) -> InfrastructureError:
+def _why_no_login(host: str, errors: str, *, has_key: bool) -> InfrastructureError:
     lines = [line.rstrip(".") for line in errors.splitlines() if line and not line.startswith("@")]
     said = f"cannot log in to {host}: {'. '.join(lines[-3:]) or 'the connection was closed'}"
+    if "Permission denied (" in errors and not has_key:
+        said += ". ssh had only your own keys, since no `key-secret` names a variable that is set"
     for words, fix in _REFUSALS.items():
         if words in errors:
             return InfrastructureError(Reason.PERMISSION, f"{said}. {fix}")

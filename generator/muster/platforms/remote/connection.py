@@ -11,7 +11,7 @@ from muster.agent.events import Fault
 from muster.agent.keeper import exit_codes
 from muster.agent.reasons import Reason
 from muster.agent.spec import NodePosition
-from muster.clients.ssh.command import Command
+from muster.clients.ssh.command import MARKER, Command
 from muster.core import ownership
 from muster.core.errors import MusterError, TryAgain
 from muster.core.threads import Stop
@@ -70,12 +70,15 @@ class MemberConnection(NodeConnection):
 
     @contextmanager
     def _start_receiver(self, stop: Stop, silence: float) -> Iterator[Command]:
-        shell, script = self._site.route(self._pool, self.member, orders.verb_script(self._site.workdir))
+        # A scheduler's prolog may print before the task does.
+        on_node = f"echo {MARKER}\n{orders.verb_script(self._site.workdir)}"
+        shell, script = self._site.route(self._pool, self.member, on_node)
         with shell.start(script, silence=silence, stop=stop) as command:
             try:
                 # The order holds a time, and a login to a node that is restarting can take long.
                 if command.await_beginning():
                     command.write(self._order())
+                    command.skip_to_marker()
                 yield command
             except TryAgain:
                 self._note_end(command)

@@ -30,7 +30,10 @@ _HOST = r"[A-Za-z0-9_:][A-Za-z0-9_.:-]*"
 _USER = r"[A-Za-z0-9_][A-Za-z0-9_.@-]*"
 _HOP = f"({_USER}@)?{_HOST}"
 _PATH_CHARACTER = r"([A-Za-z0-9_./+@=-]|\$[A-Za-z_]|\$\{[A-Za-z_][A-Za-z0-9_]*\})"
-HOST = matching(_HOST, "give a host's name or address alone; the cluster's `user` and `port` hold the rest")
+HOST = matching(
+    r"[A-Za-z0-9_][A-Za-z0-9_.-]*|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*",
+    "give a host's name or address alone; the cluster's `user` and `port` hold the rest",
+)
 
 LOGIN_KEYS: dict[str, Schema] = {
     "user": text("The user to log in as.", **matching(_USER, "give a user's name")),
@@ -49,7 +52,8 @@ LOGIN_KEYS: dict[str, Schema] = {
         "The folder on the nodes in which jobs get theirs. It may hold `~` and variables such as `$SCRATCH`.",
         default="/tmp",
         **matching(
-            rf"(~(?=/|$)|(?=[/$])){_PATH_CHARACTER}*", "write an absolute path without spaces, as in /scratch/ci"
+            rf"(~(?=/|$)|(?=[/$])){_PATH_CHARACTER}*",
+            "write an absolute path without spaces, as in /scratch/ci, ~/ci or $SCRATCH/ci",
         ),
     ),
     "init": text("Lines for bash that run after each login, such as `module load python`. Jobs get their variables."),

@@ -134,6 +134,8 @@ class PoolObserver:
         return _AWAITED_BY_PEERS_SECONDS if others_answer and not self._threads.has_begun else _UNREACHABLE_SECONDS
 
     def _tell_of_outage(self, connection: MemberConnection, why: str) -> None:
+        if why and not self._threads.has_begun:
+            self._threads.emit_once(Waiting(why))
         if why and time.monotonic() - connection.last_heard > _OUTAGE_WORTH_TELLING_SECONDS:
             notice = Notice(f"muster lost sight of {connection.member.name}, and keeps trying: {why}")
             self._threads.emit_once(notice, key=(connection.node, connection.last_heard))

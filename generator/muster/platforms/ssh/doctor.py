@@ -10,26 +10,31 @@ from muster.core.threads import side_by_side
 from muster.model.config import ClusterConfig, NodeType
 from muster.model.provider import Diagnosis
 from muster.platforms.ssh import hosts_of
-from muster.platforms.ssh.rack import Rack
+from muster.platforms.ssh.rack import HostState, Rack, as_candidates
 
 
 def checks(rack: Rack, cluster: ClusterConfig, node_types: Sequence[NodeType]) -> list[Diagnosis]:
     hosts = list(dict.fromkeys(host for each in node_types for host in hosts_of(each)))
-    found = side_by_side(lambda host: _examine_host(rack, host), hosts)
+    states = rack.survey(hosts, at_most_old=0)
+    for node_type in node_types:
+        judged = as_candidates({host: states[host] for host in hosts_of(node_type)})
+        states |= {host: state for host, state in judged.items() if state.error}
+    found = side_by_side(lambda host: _examine_host(rack, host, states[host]), hosts)
     usable = {host for host, each in zip(hosts, found, strict=True) if each.passed}
     pairs = [(each, host) for each in node_types if each.container for host in hosts_of(each) if host in usable]
     return found + side_by_side(lambda pair: _examine_engine(rack, cluster, *pair), pairs)
 
 
-def _examine_host(rack: Rack, host: str) -> Diagnosis:
+def _examine_host(rack: Rack, host: str, state: HostState) -> Diagnosis:
+    if state.error:
+        return Diagnosis(f"host {host}", False, str(state.error))
     try:
         facts = rack.host(host).ask("examine")
     except InfrastructureError as error:
         return Diagnosis(f"host {host}", False, str(error))
-    state = rack.survey([host], at_most_old=0)[host]
     use = "leased" if state.busy else "free"
     detail = f"{use}, with Python {facts['python']}, and jobs' files in {facts['workdir']}"
-    return Diagnosis(f"host {host}", not state.error, str(state.error or detail))
+    return Diagnosis(f"host {host}", True, detail)
 
 
 def _examine_engine(rack: Rack, cluster: ClusterConfig, node_type: NodeType, host: str) -> Diagnosis:

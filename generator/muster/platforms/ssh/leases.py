@@ -16,7 +16,7 @@ from muster.core.retry import Pending, with_retries
 from muster.model.provider import Owned, PoolState, Ready, Refused, Request, Shape
 from muster.platforms.remote.site import InPool, Member
 from muster.platforms.ssh import hosts_of
-from muster.platforms.ssh.rack import HostState, Rack
+from muster.platforms.ssh.rack import HostState, Rack, as_candidates
 
 # How old a host's state may be: for the steps that follow each other at once, and for a job that waits for its pool.
 _FRESH, RECENT = 0.2, 2.0
@@ -54,7 +54,7 @@ class Leases:
         least, most = (nodes.min, nodes.max) if size is None else (size, size)
         with self._taking:
             self._granted.pop(request.name, None)
-            states = self._rack.survey(self._candidates[request.name], at_most_old=_FRESH, needed=least)
+            states = as_candidates(self._rack.survey(self._candidates[request.name], at_most_old=_FRESH, needed=least))
             is_whole = least <= len(_members(request.name, states)) <= most
             if isinstance(state := Ready() if is_whole else self._take(request, states, least, most), Ready):
                 self._granted[request.name] = self.members(request.name)
@@ -64,7 +64,7 @@ class Leases:
         if nodes > len(self._candidates[request.name]):
             raise BadInput(f"node type {request.shape.node_type.name} lists fewer than {nodes} hosts")
         with self._taking:
-            states = self._rack.survey(self._candidates[request.name], at_most_old=0)
+            states = as_candidates(self._rack.survey(self._candidates[request.name], at_most_old=0))
             state = self._take(request, states, nodes, nodes, keep_on_failure=True)
         if isinstance(state, Refused):
             raise InfrastructureError(state.reason, state.message)
@@ -156,7 +156,7 @@ def _members(pool: str, states: Mapping[str, HostState]) -> list[Member]:
     """Returns a lease's hosts, or none unless every one of them has it."""
     records = {host: state.pools[pool] for host, state in states.items() if state.has(pool)}
     names = next(iter(records.values()))["members"] if records else []
-    if set(names) != records.keys():
+    if not records.keys() >= set(names):
         return []
     return [Member(name, records[name]["address"], records[name]["machine"]) for name in names]
 

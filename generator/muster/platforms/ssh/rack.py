@@ -31,6 +31,9 @@ class HostState:
 
     busy: bool = False
     pools: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The same for all names of one machine.
+    identity: str = ""
+    is_full: bool = False
     error: InfrastructureError | None = None
     # By time.monotonic(): when it was asked, and until when it is not worth asking again.
     asked: float = -float("inf")
@@ -127,6 +130,21 @@ class Rack:
     def change(self, verb: str, arguments: dict[str, dict[str, object]]) -> dict[str, HostState]:
         """Has each host carry out a verb with its own arguments, and returns the state that it answers with."""
         return _for_each(list(arguments), lambda name: self.host(name).update(verb, **arguments[name]))
+
+
+def as_candidates(states: dict[str, HostState]) -> dict[str, HostState]:
+    """Returns the states, with an error for each host that answers but cannot be a node of a new lease."""
+    first_names: dict[str, str] = {}
+    judged = dict(states)
+    for name, state in states.items():
+        if state.identity and (first := first_names.setdefault(state.identity, name)) != name:
+            why = f"{name} is the same machine as {first}; list it once"
+        elif state.is_full and not state.busy:
+            why = f"the `workdir` on {name} is full"
+        else:
+            continue
+        judged[name] = HostState(error=InfrastructureError(Reason.PROVIDER, why))
+    return judged
 
 
 def _for_each(names: list[str], work: Callable[[str], HostState]) -> dict[str, HostState]:

@@ -19,7 +19,7 @@ from muster.platforms.remote.login import ClusterLogin
 from muster.platforms.remote.site import ListedJob, Member
 from muster.platforms.ssh import doctor, hosts_of
 from muster.platforms.ssh.leases import RECENT, Leases, why_not_yet
-from muster.platforms.ssh.rack import Rack
+from muster.platforms.ssh.rack import Rack, as_candidates
 
 
 class SshSite:
@@ -41,7 +41,7 @@ class SshSite:
         """Returns nothing, since only each host can tell."""
 
     def check(self, launch: Launch) -> None:
-        states = self._rack.survey(hosts_of(launch.cell.node_type), at_most_old=RECENT)
+        states = as_candidates(self._rack.survey(hosts_of(launch.cell.node_type), at_most_old=RECENT))
         if isinstance(state := why_not_yet("", states, launch.cell.job.nodes.min), Refused):
             raise InfrastructureError(state.reason, state.message)
         if all(each.error for each in states.values()):

@@ -37,7 +37,7 @@ def test_a_missing_folder_is_told_by_the_plan_and_fails_the_set_up(repo):
     assert "there is no test in the checkout; did you mean `tests`?" in repo.muster("plan").output
     repo.muster("run", code=1)
 
-    assert repo.result()["reason"] == "setup" and "`working-directory` is test," in repo.result()["message"]
+    assert repo.result()["reason"] == "setup" and "working directory is test," in repo.result()["message"]
 
 
 @pytest.mark.parametrize("listed_in", ["list.txt", "tests/list.txt"])

@@ -68,8 +68,21 @@ def test_the_script_itself_cannot_be_in_a_container(directives, keys, message):
         read(directives, **keys)
 
 
+@pytest.mark.parametrize(
+    ("directives", "keys", "message"),
+    [
+        ("-N2 -n16", {"cpu": 4}, "ci/job:2: this is 8 tasks on each node, and the node type's `cpu` is 4"),
+        ("-D nowhere", {}, "ci/job:2: `--chdir` names nowhere, and the checkout has no such folder"),
+    ],
+)
+def test_what_could_not_run_as_written_is_refused(directives, keys, message):
+    with pytest.raises(BadInput, match=message):
+        read(directives, **keys)
+
+
 def test_elsewhere_it_is_a_script_for_the_runner():
-    assert read("--array=1-2", provider="ssh").workload.command == "/bin/bash ./ci/job"
+    job = read("--array=1-2", provider="ssh")
+    assert (job.workload.command, "cannot be rehearsed" in job.notes[0]) == ("/bin/bash ./ci/job", True)
 
 
 def test_only_scripts_of_one_shape_share_an_allocation(repo):

@@ -57,7 +57,8 @@ def test_the_steps_of_all_nodes_run_the_checkout_and_hand_in_their_files(slurm, 
     slurm.cluster["workdir"], slurm.repo.env["TOKEN"] = workdir, "hunter2-hunter2"
     body = """
         srun -N1 -n1 -r1 sh -c 'touch "$(mktemp)"; setsid sleep 600 >/dev/null 2>&1 &'
-        srun python3 "$SLURM_SUBMIT_DIR/sub/work.py" "$WORD" --junitxml=report.xml
+        srun python3 "$(dirname "$0")/sub/work.py" "$WORD" --junitxml=report.xml
+        test -f "$SLURM_SUBMIT_DIR/sub/work.py" || exit
         { scontrol show job $SLURM_JOB_ID; scontrol write batch_script $SLURM_JOB_ID -; ps -eww -o args; } >slurm.txt
     """
     slurm.write_script(
@@ -95,7 +96,17 @@ STARTED = "sh -c 'touch up; exec sleep 600' & until [ -e up ]; do sleep .05; don
 VERDICTS = {
     "a-path-passes": (f"{REAL_SRUN} true", "ok", ""),
     "b-path-fails": (f"{REAL_SRUN} sh -c 'exit 3'; true", "exit-code", "first on the PATH exited with code 3"),
-    "c-path-hidden": (f"{REAL_SRUN} false; true", "unproven", "an earlier step in this allocation had failed"),
+    "c-path-hidden": (
+        f"{REAL_SRUN} false 2>/dev/null; true",
+        "unproven",
+        "an earlier step in this allocation had failed",
+    ),
+    "d-no-variables": (f"unset SLURM_PROLOG; {REAL_SRUN} sh -c 'exit 4' 2>/dev/null; true", "exit-code", "with code 4"),
+    "e-never-starts": (f"{REAL_SRUN} --gres=gpu:99 true; true", "exit-code", "Unable to create step"),
+    "displaced": ("f() { PATH=/usr/bin:/bin; srun -Z 2>/dev/null; }; f; true", "exit-code", "`srun -Z` exited"),
+    "nested": ("srun -N1 -r1 sh -c 'srun --overlap -N1 -r0 false; true'", "exit-code", "-r0 false` exited"),
+    "unwaited": ("(sleep 600; srun false) &", "ok", ""),
+    "timed": (f"timeout 60 sh -c 'srun \"$@\"; true' - {STARTED}; kill -ALRM $!; wait", "exit-code", "by `timeout`"),
     "middle": ("srun false || true; srun true", "exit-code", "`srun false` exited with code 1"),
     "waited": ("srun sh -c 'exit 4' & wait", "exit-code", "exited with code 4"),
     "left": ("srun sleep 600 &", "exit-code", "ended before the step `srun sleep 600`"),
@@ -106,7 +117,7 @@ VERDICTS = {
 
 def test_a_step_fails_the_script_whatever_that_returns(slurm):
     files = {f"{name}.sh": f"#!/bin/bash -l\n#SBATCH -N2\n{body}\n" for name, (body, *_) in VERDICTS.items()}
-    slurm.write_script("-N2", "", files, {"matrix": {"job": list(files)}, "reuse": True})
+    slurm.write_script("-N2", "", files, {"matrix": {"job": list(files)}, "reuse": True}, timeout="1m")
 
     slurm.repo.muster("run", code=1)
 
@@ -114,9 +125,16 @@ def test_a_step_fails_the_script_whatever_that_returns(slurm):
     assert {name: each["reason"] for name, each in results.items()} == {
         name: each[1] for name, each in VERDICTS.items()
     }
+    assert [name for name, each in results.items() if "with `wait`" in str(each["notes"])] == ["unwaited"]
     for name, (_, _, message) in VERDICTS.items():
         assert message in results[name]["message"], json.dumps(results[name])
     slurm.hosts.assert_nothing_left()
+
+
+def test_a_refusal_of_slurms_names_the_line(slurm):
+    slurm.write_script("-N1\n#SBATCH --partition=nope", "srun true")
+    slurm.repo.muster("run", code=None)
+    assert slurm.repo.result()["message"].endswith("`--partition=nope` is from job.sbatch:3.")
 
 
 def test_mpirun_and_srun_form_one_world(slurm):

@@ -99,7 +99,7 @@ class Preparation:
         if spec.setup:
             self._run_keeping_exports("`setup`", spec.setup)
         if not (self.workdir / spec.working_directory).is_dir():
-            what = f"`working-directory` is {spec.working_directory}, and node {self._node} has no such folder"
+            what = f"the job's working directory is {spec.working_directory}, and node {self._node} has no such folder"
             raise NotReady(Fault(Reason.SETUP, f"{what}. Commit a file in it, or make it in `setup`", self._node))
         self._save_for_shell()
         if spec.gpus is not None:

@@ -59,12 +59,14 @@ class Wiring:
 
     The rank inherits `descriptors`, and may write to a `terminal`. `on_exit` hears first of all whether it has passed,
     and its last lines. `on_return` gets its exit code and its session, before what it has left running is stopped.
+    `on_output` gets all that goes into its log.
     """
 
     descriptors: Sequence[int] = ()
     terminal: bool = False
     on_exit: Callable[[bool, str], None] = lambda passed, tail: None
     on_return: Callable[[int, int], None] = lambda exit_code, session: None
+    on_output: Callable[[bytes], None] = lambda data: None
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,12 @@ class Rank:
         node = context.spec.position.node
         context.recorder.emit(RankStarted(node, self.number, self.group, assignment.world_size, log, time.time()))
         self._tell({"type": "rank-started", "world_size": assignment.world_size})
-        self._process = self._spawn(assignment, lambda data: context.recorder.log(log, data))
+
+        def on_output(data: bytes) -> None:
+            context.recorder.log(log, data)
+            assignment.wiring.on_output(data)
+
+        self._process = self._spawn(assignment, on_output)
         background(self._await_end)
 
     def freeze(self) -> None:

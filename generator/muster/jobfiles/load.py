@@ -25,6 +25,7 @@ from muster.jobfiles.filling import fill_job
 from muster.jobfiles.kubernetes.kinds import load_kinds
 from muster.jobfiles.kubernetes.manifests import read_manifests
 from muster.jobfiles.native import read_native
+from muster.jobfiles.sbatch.script import notes_without_slurm
 from muster.jobfiles.settings import read_nodes, read_settings
 from muster.model.config import ClusterConfig, Config, NodeType
 from muster.model.job import ForeignFile, Job, Nodes, RunnerScript
@@ -234,7 +235,8 @@ def read_foreign(source: ForeignFile) -> Job:
         return job
     if interpreter := _interpreter(source.file, source.text):
         arguments = shlex.join([f"./{source.file}", *source.defaults.get("args", ())])
-        return Job(source.file, RunnerScript(f"{interpreter} {arguments}"), source.nodes or Nodes(), source.settings)
+        script, notes = RunnerScript(f"{interpreter} {arguments}"), notes_without_slurm(source.file, source.text)
+        return Job(source.file, script, source.nodes or Nodes(), source.settings, notes)
 
     parsed = documents.read(source, source.file, source.text)
     if any(isinstance(each, dict) and "apiVersion" in each for each in parsed):

@@ -29,6 +29,8 @@ class Nodes:
     max: int = 1
     elastic: bool = False
     request: tuple[str, ...] = ()
+    # For a refusal of `request`: the name of each option from the file, and a sentence that says where it stands.
+    origins: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
 
 
 class Workload:

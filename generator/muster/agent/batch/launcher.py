@@ -5,18 +5,20 @@ from __future__ import annotations
 import base64
 import os
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ..events import Fault, LaunchBroke, Notice
 from ..launchers import Launcher
 from ..links import Message
+from ..process import states_in_session
 from ..rank import Assignment, NodeContext, Rank, Wiring
 from ..reasons import Reason, how_it_ended
 from ..spec import BATCH_VARIABLES, NODE_MARK, Role
 from ..threads import wait_until
 from .paths import reach_first_node, under_alias
-from .steps import StepWatch, judge_steps
+from .steps import Step, StepWatch, judge_steps
 from .unwrapped import UnwrappedSteps
 
 # The name of the rank's folders, which is the same on all nodes.
@@ -27,6 +29,10 @@ _CHOSEN_BY_KEEPER = "GLOO_SOCKET_IFNAME"
 _NOT_SHARED = (
     "the nodes do not share the cluster's `workdir`, so each has a copy of the checkout, and sees no file that the "
     "script or a step writes there on another node. If the script needs that, name a shared folder as `workdir`"
+)
+_LEFT_BEHIND = (
+    "the script ended while a command that it had put in the background still ran, so no step that this had yet to "
+    "start is judged. If it is part of the test, end the script with `wait`"
 )
 _SECONDS_FOR_OTHER_NODES = 15
 
@@ -39,8 +45,11 @@ class BatchLauncher(Launcher):
         self._node, self._others = context.spec.position.node, range(1, context.spec.max_nodes)
         # {node: whether it sees node 0's folder}
         self._sharing: dict[int, bool] = {}
-        self._ended: set[int] = set()
+        # {node: the steps that tasks have started there}, once it has ended
+        self._ended: dict[int, list[Step]] = {}
         self._failure = ""
+        self._objection: Fault | Notice | None = None
+        self._nested: list[dict[str, object]] = []
 
     def start(self) -> None:
         if self._node == 0:
@@ -55,9 +64,10 @@ class BatchLauncher(Launcher):
             self._sharing[order["from"]] = order["shares"]
             self._start_script_once_ready()
         elif order["what"] == "script-ended":
+            self._nested = self._steps.for_first_node()
             os.close(self._until_the_end)
         elif order["what"] == "steps-ended":
-            self._ended.add(order["from"])
+            self._ended[order["from"]] = [Step(**each) for each in order["steps"]]
 
     def _send(self, node: int, what: str, **fields: object) -> None:
         self._context.tell({"type": "for-launcher", "to": node, "from": self._node, "what": what, **fields})
@@ -82,8 +92,9 @@ class BatchLauncher(Launcher):
             self._give_up(f"a batch script needs a `workdir` with the same path on all nodes: {error}")
             return
         context = under_alias(self._context, first if shares else None)
+        self._steps = StepWatch(context.layout.scratch / "batch")
         reading, self._until_the_end = os.pipe()
-        wiring = Wiring([reading], on_exit=lambda *_: self._send(0, "steps-ended"))
+        wiring = Wiring([reading], on_exit=lambda *_: self._send(0, "steps-ended", steps=self._nested))
         self._start(context, ["cat", f"/dev/fd/{reading}"], dict(context.env), wiring)
         os.close(reading)
         self._send(0, "ready", shares=shares)
@@ -95,16 +106,18 @@ class BatchLauncher(Launcher):
             return
         if not all(self._sharing.values()):
             self._context.recorder.emit(Notice(_NOT_SHARED))
-        context, folder = under_alias(self._context, None), self._context.layout.scratch / "batch"
-        folder.mkdir()
-        self._steps = StepWatch(folder)
+        context = under_alias(self._context, None)
+        self._steps = StepWatch(context.layout.scratch / "batch")
         if not self._steps.can_watch():
             self._give_up("a batch script needs a `workdir` in which programs can be run, and this one is `noexec`")
             return
         env = self._script_environment(context)
         self._unwrapped = UnwrappedSteps(self._steps.programs, env)
-        env = {**env, **self._unwrapped.environment(), **self._steps.environment(env)}
-        self._start(context, self._command(folder), env, Wiring(on_return=self._judge, on_exit=self._report))
+        self._all_may_fail = env.get("MUSTER_STEP_MAY_FAIL", "") not in ("", "0", "false")
+        text = context.spec.role().script or ""
+        env = {**env, **self._unwrapped.environment(), **self._steps.environment(env, text)}
+        wiring = Wiring(on_return=self._judge, on_exit=self._report, on_output=self._unwrapped.complaints.hear)
+        self._start(context, self._command(), env, wiring)
 
     def _script_environment(self, context: NodeContext) -> dict[str, str]:
         """Returns the job's variables, over those that Slurm gave to the allocation's own batch script."""
@@ -116,13 +129,16 @@ class BatchLauncher(Launcher):
                 del env[name]
         return {**of_slurm, **env, NODE_MARK: context.env[NODE_MARK], "SLURM_SUBMIT_DIR": str(context.root)}
 
-    def _command(self, folder: Path) -> list[str]:
-        """Returns the script's command. It runs a copy unless the checkout has the text, with Unix line ends."""
+    def _command(self) -> list[str]:
+        """Returns the script's command. It first mends the node's copy of the file, if that has Windows line ends."""
         role = self._context.spec.role()
         text, (file, *arguments) = (role.script or "").encode(), role.argv or []
         path = self._context.root / file
         if not (path.is_file() and path.read_bytes() == text):
-            path = folder / "slurm_script"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                path.unlink()  # which may be a link
+            path.touch(0o755)
             path.write_bytes(text)
         # As Linux reads that line: the interpreter, and the rest as one argument.
         interpreter = os.fsdecode(text.partition(b"\n")[0][2:]).strip().split(None, 1)
@@ -130,28 +146,54 @@ class BatchLauncher(Launcher):
 
     def _judge(self, exit_code: int, session: int) -> None:
         """Notes why the script fails, while the steps that it left are still there, and then lets the others end."""
-        ended, emit = time.time(), self._context.recorder.emit
+        self._script_ended = time.time()
         if self._closed:
             return
-        steps = self._steps.settled_steps(session)
-        objection = None if exit_code else self._unwrapped.objection()
-        failures, notes = judge_steps(steps, ended, script_passed=not exit_code)
-        for note in notes + failures[1:10]:
-            emit(Notice(note))
-        if exit_code:
-            self._failure = f"the script {how_it_ended(exit_code)}" + (f", after {failures[0]}" if failures else "")
-        elif failures:
-            self._failure = f"the script exited with code 0, but {failures[0]}"
-        elif isinstance(objection, Fault) and objection.reason is Reason.EXIT_CODE:
-            self._failure = f"the script exited with code 0, but {objection.message}"
-        elif objection:
-            emit(objection)
+        self._own_steps = self._steps.settled_steps(session)
+        is_busy = bool(states_in_session(session))
+        now, one_ran = self._unwrapped.ask_slurm(), self._unwrapped.one_runs()
         for node in self._others:
             self._send(node, "script-ended")
         # They save their coverage first, since the end of an srun kills its tasks at once.
         wait_until(lambda: len(self._ended) == len(self._others) or self._closed, _SECONDS_FOR_OTHER_NODES)
+        steps = self._with_other_nodes(self._own_steps)
+        self._note_failure(steps, exit_code)
+        if self._failure:
+            return
+        if is_busy and all(each.exit_code is not None or each.stopped for each in steps):
+            self._context.recorder.emit(Notice(_LEFT_BEHIND))
+        if not self._all_may_fail:
+            self._objection = self._unwrapped.objection(now, one_ran, sum(not each.passed for each in steps))
+
+    def _with_other_nodes(self, steps: list[Step]) -> list[Step]:
+        return [*steps, *(step for each in list(self._ended.values()) for step in each)]
+
+    def _note_failure(self, steps: list[Step], exit_code: int) -> None:
+        failures, notes = judge_steps(steps, self._script_ended, script_passed=not exit_code)
+        for note in notes + failures[1:10]:
+            self._context.recorder.emit(Notice(note))
+        if exit_code:
+            self._failure = f"the script {how_it_ended(exit_code)}" + (f", after {failures[0]}" if failures else "")
+        elif failures:
+            self._failure = f"the script exited with code 0, but {failures[0]}"
+
+    def _judge_the_rest(self) -> None:
+        """Judges what shows only once the output has ended: steps that began late, and those past the wrapper."""
+        steps, judged = self._steps.steps(), {each.pid for each in self._own_steps}
+        self._note_failure([each for each in steps if each.pid not in judged], 0)
+        if self._failure or self._all_may_fail:
+            return
+        objection = self._objection
+        if isinstance(objection, Fault) and objection.reason is Reason.EXIT_CODE:
+            self._failure = f"the script exited with code 0, but {objection.message}"
+        elif complaint := self._unwrapped.complaint(sum(not each.passed for each in self._with_other_nodes(steps))):
+            self._failure = f"the script exited with code 0, but {complaint}"
+        elif objection:
+            self._context.recorder.emit(objection)
 
     def _report(self, exited_with_0: bool, tail: str) -> None:
+        if exited_with_0 and not (self._failure or self._closed):
+            self._judge_the_rest()
         if self._failure and exited_with_0:
             self._context.recorder.emit(LaunchBroke(self._order["group"], self._failure, rank=0))
         elif self._failure:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..process import exists, states_in_session
 from ..reasons import how_it_ended
 from ..scripts import script
 from ..threads import wait_until
+from .servers import is_only_a_server
 
-# Scripts for Ray and Dask leave these running as a matter of course.
-_SERVER = re.compile(r"\bray +start\b|\bdask[ -](cuda[ -])?(scheduler|worker)\b")
 _MAY_FAIL = "If that is as meant, put MUSTER_STEP_MAY_FAIL=1 before the srun, or into the suite's `env`"
 _LONGEST_COMMAND = 120
 _SECONDS_TO_COME_TO_REST = 10
@@ -25,16 +23,26 @@ _SECONDS_TO_COME_TO_REST = 10
 
 @dataclass(frozen=True)
 class Step:
-    """One call of srun, as scripts/srun_wrapper.py recorded it. `stopped` says that the script signalled it to end."""
+    """One call of srun, as scripts/srun_wrapper.py recorded it.
+
+    `stopped` says that the script signalled it to end, and `time_limit` names what did so, if that was one. A `nested`
+    step was started by a task of another. `pid` is None on another node.
+    """
 
     arguments: Sequence[str]
-    pid: int
-    under_timeout: bool = False
+    pid: int | None
+    nested: bool = False
+    in_background: bool = False
+    time_limit: str = ""
     may_fail: bool = False
     starts_mpi_daemons: bool = False
     stopped: bool = False
     exit_code: int | None = None
     ended: float | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0 and not self.stopped
 
     def __str__(self) -> str:
         """Returns its command, cut between two arguments, since half a secret would not be masked."""
@@ -53,7 +61,7 @@ class StepWatch:
     def __init__(self, folder: Path) -> None:
         self.programs, self._records = folder / "bin", folder / "steps"
         self._wrapper, self._start_up = self.programs / "srun", folder / "start-up.sh"
-        self.programs.mkdir()
+        self.programs.mkdir(parents=True)
         self._records.mkdir()
         # With no shell in between, which would drop the functions that the script has exported.
         self._wrapper.write_text(f"#!{sys.executable} -IS\n{Path(script('srun_wrapper')).read_text()}")
@@ -62,13 +70,21 @@ class StepWatch:
     def can_watch(self) -> bool:
         return os.access(self._wrapper, os.X_OK)
 
-    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Returns the variables that put the wrapper on the PATH, also after the profile that `bash --login` reads."""
+    def environment(self, env: Mapping[str, str], text: str) -> dict[str, str]:
+        """Returns the variables that put the wrapper first on the PATH of the script with this text.
+
+        bash puts it back there before each command, since a profile or a `module load` may have displaced it. A
+        function named srun would not do: `kill $!` would miss the step, and `timeout srun` the function.
+        """
         programs, earlier = shlex.quote(str(self.programs)), shlex.quote(env.get("BASH_ENV", ""))
         restore = (
             f'BASH_ENV={earlier}\n[ ! -r "$BASH_ENV" ] || . "$BASH_ENV"' if "BASH_ENV" in env else "unset BASH_ENV"
         )
-        self._start_up.write_text(f'{restore}\n[ "${{PATH%%:*}}" = {programs} ] || PATH={programs}:$PATH\n')
+        is_first = f"[[ ${{PATH-}} = {programs}:* ]]"
+        mend = f'{{ {is_first} || export PATH={programs}:"${{PATH-}}" || :; }} 2>/dev/null'
+        # This takes the trap into functions and subshells, but would do the same to a script's own trap on RETURN.
+        inherit = "" if "RETURN" in text else "set -o functrace"
+        self._start_up.write_text(f"{restore}\n{inherit}\ntrap {shlex.quote(mend)} DEBUG\n")
         return {"PATH": f"{self.programs}:{env.get('PATH', os.defpath)}", "BASH_ENV": str(self._start_up)}
 
     def settled_steps(self, session: int) -> list[Step]:
@@ -79,26 +95,35 @@ class StepWatch:
 
         if not wait_until(lambda: not states_in_session(session), 1):
             wait_until(all_at_rest, _SECONDS_TO_COME_TO_REST)
-        return self._steps()
+        return self.steps()
 
-    def _steps(self) -> list[Step]:
+    def for_first_node(self) -> list[dict[str, object]]:
+        """Returns this node's records, without what holds only here: the clock's time, and the process."""
+        return [{**asdict(each), "pid": None, "ended": 0} for each in self.steps()]
+
+    def steps(self) -> list[Step]:
         return [Step(**json.loads(path.read_bytes())) for path in sorted(self._records.glob("*.json"))]
 
 
 def judge_steps(steps: Sequence[Step], script_ended: float, script_passed: bool) -> tuple[list[str], list[str]]:
     """Returns a sentence for each step that fails the script, first to last, and one for each that is let off."""
     failures, notes = [], []
-    for step in sorted(steps, key=lambda each: each.ended or script_ended):
-        was_killed = step.exit_code is None and not exists(step.pid)
+    one_was_cut_off = any(not each.nested and (each.stopped or each.exit_code is None) for each in steps)
+    for step in sorted(steps, key=lambda each: script_ended if each.ended is None else each.ended):
+        was_killed = step.exit_code is None and not (step.pid and exists(step.pid))
         outlived = not was_killed and (step.ended is None or step.ended > script_ended)
-        if step.starts_mpi_daemons or (step.exit_code == 0 and not (outlived or step.stopped)):
+        if step.starts_mpi_daemons or (step.passed and not outlived):
             continue
-        if step.stopped or was_killed:
-            what = f"{step} was ended by {'`timeout`' if step.under_timeout else 'the script'}"
-            is_let_off = not step.under_timeout
+        if step.nested and not step.stopped and (step.exit_code is None or step.exit_code > 128) and one_was_cut_off:
+            continue  # it has ended with the step around it, which is judged
+        if step.nested and was_killed and not step.stopped:
+            what, is_let_off = f"{step} was cut off inside another step", is_only_a_server(step.arguments)
+        elif step.stopped or was_killed:
+            how = step.time_limit or ("the script" if step.in_background else "the program that ran it")
+            what, is_let_off = f"{step} was ended by {how}", step.in_background and not step.time_limit
         elif outlived:
             what = f"the script ended before {step}, which it has to `wait` for or `kill`"
-            is_let_off = bool(_SERVER.search(" ".join(step.arguments)))
+            is_let_off = is_only_a_server(step.arguments)
             if is_let_off or not script_passed:
                 notes.append(f"{step} still ran when the script ended, and was stopped")
                 continue

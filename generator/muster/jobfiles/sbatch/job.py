@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from muster.agent.spec import Role
-from muster.core.errors import BadInput
+from muster.core.errors import BadInput, Place
 from muster.jobfiles.sbatch import overriding, values
 from muster.jobfiles.sbatch.directives import refusal
 from muster.jobfiles.sbatch.overriding import Options
-from muster.jobfiles.sbatch.script import BatchScript, read_batch_script
+from muster.jobfiles.sbatch.script import BatchScript, guess_at, read_batch_script
 from muster.model.job import AgentJob, ForeignFile, Job, Nodes
 
 # With these, Slurm would start muster's own batch script in the container, where there is no srun.
@@ -48,6 +48,10 @@ def read_batch_job(source: ForeignFile, of_node_type: Options, unset: Collection
             as_written = read_batch_script(source.file, source.text, overridden=overridden - overriding.GPUS)
             nodes = as_written.nodes if as_written and as_written.nodes.min == as_written.nodes.max else nodes
     working_directory = _folder_in_checkout(script.value("chdir") or ".")
+    if working_directory and not (source.settings.setup or (source.root / working_directory).is_dir()):
+        message = f"`--chdir` names {working_directory}, and the checkout has no such folder"
+        line = script.line_of("chdir")
+        raise refusal(source.file, line, f"{message}. Commit a file in it, or make it in the suite's `setup`")
     settings = replace(
         source.settings,
         timeout=script.time_limit_seconds or source.settings.timeout,
@@ -62,11 +66,19 @@ def read_batch_job(source: ForeignFile, of_node_type: Options, unset: Collection
     if script.gpus_per_node and "gpus" not in beaten:
         notes.append(f"{source.file}: muster checks that the GPUs are there only if the node type has `gpus`.")
     role = Role(nodes.max, script=source.text, argv=[source.file, *source.defaults.get("args", ())])
-    nodes = replace(nodes, request=_request(script, nodes, of_node_type, sets_nodes=bool(source.nodes)))
+    request = _request(source.file, script, nodes, of_node_type, sets_nodes=bool(source.nodes))
+    origins = tuple(
+        (each.name, f"`{each}` is from {Place(source.file, each.line)}.{guess_at(each)}")
+        for each in script.passed_on
+        if str(each) in request
+    )
+    nodes = replace(nodes, request=request, origins=origins)
     return Job(source.file, BatchJob((role,), launcher="batch", processes=1), nodes, settings, tuple(notes))
 
 
-def _request(script: BatchScript, nodes: Nodes, of_node_type: Options, *, sets_nodes: bool) -> tuple[str, ...]:
+def _request(
+    file: str, script: BatchScript, nodes: Nodes, of_node_type: Options, *, sets_nodes: bool
+) -> tuple[str, ...]:
     """Returns sbatch's options for the script's nodes, in an order that is the same for scripts of one shape."""
     # Even where it is beaten, since it decides how the node type's GPUs are asked for.
     own = {each.name: each.value for each in script.options if each.name == "gpus-per-node"}
@@ -82,6 +94,13 @@ def _request(script: BatchScript, nodes: Nodes, of_node_type: Options, *, sets_n
     if "ntasks" in own and "ntasks-per-node" not in own:
         tasks_per_node = math.ceil(values.count(own["ntasks"] or "") / nodes.max) if nodes.min == nodes.max else 0
     merged = overriding.overlay(own, of_node_type, tasks_per_node or None)
+    cpus = of_node_type.get("mincpus") or ""
+    if cpus.isdecimal() and tasks_per_node > int(cpus) and "overcommit" not in merged:
+        message = (
+            f"this is {tasks_per_node} tasks on each node, and the node type's `cpu` is {cpus}. "
+            f"Raise `cpu`, or run fewer tasks: give the node type `sbatch-args: [--ntasks-per-node={cpus}]`"
+        )
+        raise refusal(file, script.line_of("ntasks-per-node", "ntasks"), message)
     return tuple(overriding.as_arguments(sorted(merged.items())))
 
 

@@ -48,8 +48,6 @@ def overlay(script: Options, winners: Options, tasks_per_node: int | None) -> di
         merged["gres"] = ",".join(dict.fromkeys(filter(None, (rest.get("gres"), merged["gres"]))))
     if (cpus := winners.get("mincpus") or "").isdecimal() and "cpus-per-task" not in winners:
         merged["cpus-per-task"] = str(max(1, int(cpus) // (tasks_per_node or int(cpus) or 1)))
-        if (tasks_per_node or 0) > int(cpus):
-            merged["overcommit"] = None
     return {name: value for name, value in merged.items() if value or name != "gres"}
 
 

@@ -40,6 +40,10 @@ class BatchScript:
         """Returns the last value of an option, by its long name, whether or not it is passed on."""
         return next((each.value for each in reversed(self.options) if each.name == name), None)
 
+    def line_of(self, *names: str) -> int:
+        """Returns the line of the last option with one of these names, or else the first line."""
+        return next((each.line for each in reversed(self.options) if each.name in names), 1)
+
 
 def is_batch_script(text: str) -> bool:
     """Tells whether the text is meant for sbatch, even if it would have to be mended first."""
@@ -115,6 +119,23 @@ def _problems(file: str, options: Sequence[Option], last: dict[str, Option]) -> 
         yield Problem(message, Place(file, memory[1].line))
 
 
+def guess_at(option: Option) -> str:
+    """Returns a question to add to a sentence if the option looks misspelt, and else nothing."""
+    is_known = option.name in KNOWN or option.name.startswith(_OF_PLUGINS)
+    close = not is_known and nearest(option.name, sorted(KNOWN))
+    return f" Did you mean `--{close}`?" if close else ""
+
+
+def notes_without_slurm(file: str, text: str) -> tuple[str, ...]:
+    """Returns a warning for a batch script that calls srun, and is to run as a script on the runner."""
+    if not (is_batch_script(text) and re.search(r"^[^#\n]*\bsrun\b", text, re.MULTILINE)):
+        return ()
+    return (
+        f"{file} calls srun, so it cannot be rehearsed without a cluster with `provider: slurm`. Here it is a plain "
+        "script on the runner: its #SBATCH lines are ignored, and only its exit code counts, even if each srun fails.",
+    )
+
+
 def _option_notes(file: str, options: Sequence[Option]) -> Iterator[str]:
     dropped: dict[str, list[Option]] = {}
     for option in options:
@@ -123,10 +144,8 @@ def _option_notes(file: str, options: Sequence[Option]) -> Iterator[str]:
         if reason := why_dropped(option):
             dropped.setdefault(reason, []).append(option)
         elif option.name not in KNOWN:
-            close = not option.name.startswith(_OF_PLUGINS) and nearest(option.name, sorted(KNOWN))
-            guess = f" Did you mean `--{close}`?" if close else ""
-            place = Place(file, option.line)
-            yield f"{place}: `--{option.name}` is passed on, and needs a plugin on the cluster that knows it.{guess}"
+            what = f"`--{option.name}` is passed on, and needs a plugin on the cluster that knows it."
+            yield f"{Place(file, option.line)}: {what}{guess_at(option)}"
     for reason, group in dropped.items():
         names = ", ".join(f"`--{each.name}`" for each in group)
         yield f"{Place(file, group[0].line)}: {names} {'are' if group[1:] else 'is'} left out: {reason}."

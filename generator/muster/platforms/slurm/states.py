@@ -78,5 +78,7 @@ def refusal(error: Rejected, shape: Shape) -> InfrastructureError:
     """Returns the error for a request that sbatch has not taken."""
     said = str(error).replace("sbatch: error: ", "")
     said += f". {advice_on_time(shape)}" if re.search("time-min|time limit|WallDuration", said) else ""
+    if origins := [where for name, where in shape.nodes.origins if name in said.lower()]:
+        said += f". {' '.join(origins)}"
     asked = f" with the script's options ({' '.join(shape.nodes.request)})" if shape.nodes.request else ""
     return InfrastructureError(Reason.UNSCHEDULABLE, f"Slurm refuses node type {shape.node_type.name}{asked}: {said}")

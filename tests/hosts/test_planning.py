@@ -22,6 +22,7 @@ MISTAKES = {
     "option in partition": (SLURM, {"partition": "gpu --requeue"}, {}, "as Slurm spells them"),
     "short option": (SLURM, {"sbatch-args": ["-J x"]}, {}, "long form"),
     "musters own option": (SLURM, {"sbatch-args": ["--req"]}, {}, "sbatch-args"),
+    "tasks for nodes": (SLURM, {"sbatch-args": ["--ntasks=1"]}, {}, "would fit the number of nodes to it"),
     "type without gpus": (SLURM, {"gpu-type": "a100"}, {}, "goes with `gpus`"),
     "key without host": ({"provider": "slurm", "key-secret": "K"}, {}, {}, "add the login node as `host`"),
     "no known hosts": (SSH | {"known-hosts": "ci/known_hosts"}, RACK, {}, "ssh-keyscan"),

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from muster.core.errors import InfrastructureError
+from tests.clouds.lane import Lane
 from tests.hosts.sites import GATED, host_of, only
 from tests.support.waiting import wait_for
 
@@ -147,3 +149,76 @@ def test_a_longer_jobs_files_go_before_its_allocation_since_slurm_would_cut_thei
     site.write_job(run="mkdir -p locked/in; /usr/bin/chmod a-w locked; sleep 2", nodes=1).muster("run")
 
     site.hosts.assert_nothing_left()
+
+
+def test_a_site_that_enforces_its_limits_gets_a_request_that_fits_and_kills_for_memory(site):
+    site.hosts.configure_slurm(
+        "EnforcePartLimits=ALL",
+        "JobAcctGatherType=jobacct_gather/linux",
+        "JobAcctGatherFrequency=1",
+        "JobAcctGatherParams=OverMemoryKill",
+    )
+    site.node_type |= {"partition": "short", "memory": "200M"}
+    site.write_job(run="true", timeout="10m").muster("run", code=3)
+    assert "The lane needs 12 minutes" in site.repo.result()["message"]
+    site.repo.muster("doctor")
+
+    hog = """[ $RANK = 0 ] || python3 -c 'import time; held = b"x" * 300_000_000; time.sleep(60)'; sleep 60"""
+    site.write_job(run=hog, timeout="1m", infra_retries=1).muster("run", code=None)
+
+    assert (site.repo.result()["reason"], site.repo.result()["earlier_tries"]) == ("out-of-memory", [])
+    site.assert_nothing_left()
+
+
+def test_a_jobs_gpus_a_profiles_function_and_a_slow_clock_are_no_obstacle_and_a_shell_is_as_the_ranks(site, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import time\nreal = time.time\ntime.time = lambda: real() - 36000\n")
+    site.repo.env["PYTHONPATH"] = str(tmp_path)
+    site.cluster["init"] = "squeue() { echo mine; }; shopt -s expand_aliases; alias scontrol=false"
+    site.node_type["sbatch-args"] = ["--gpus=2"]
+
+    site.write_job(run="echo gpus $CUDA_VISIBLE_DEVICES; exit 1", keep="2m").muster("run", code=1)
+
+    assert site.log(0) == "gpus 0\n"
+    variables = site.repo.muster("job", "shell", "1", "--", "env").stdout
+    assert "CUDA_VISIBLE_DEVICES=0\n" in variables
+    assert not re.findall("^SLURM.*", variables, re.MULTILINE)
+
+
+def test_a_step_that_srun_refuses_for_good_ends_the_try(site):
+    site.cluster["init"] = "export SLURM_GPUS=9"
+
+    site.write_job(run="true", infra_retries=1).muster("run", code=3)
+
+    assert "Invalid generic resource" in site.repo.result()["message"]
+
+
+def test_a_suspended_job_leaves_no_step_waiting_and_the_next_pool_removes_its_files(site):
+    run = site.write_job(run=GATED).start("run")
+    host_of(run, 0), host_of(run, 1)
+
+    site.hosts.run("login", f"scontrol suspend {site.hosts.slurm_jobs()[0]['id']}", "root")
+
+    run.wait(3)
+    assert site.outcome() == ("infrastructure", "evicted")
+    site.write_job(run="true").muster("run")
+    site.hosts.assert_nothing_left()
+
+
+def test_a_variable_that_the_workdir_lacks_is_named_and_not_tried_again(site):
+    site.cluster["workdir"] = "$SCRATCH/ci"
+
+    assert "$SCRATCH is not set on the login node" in site.write_job(run="true").muster("doctor", code=None).output
+    site.write_job(run="true", infra_retries=1).muster("run", code=3)
+
+    assert "SCRATCH" in site.repo.result()["message"]
+    assert len(site.hosts.run("login", "squeue --me -h -t all -o %i").split()) == 1
+
+
+def test_allocations_that_keep_coming_to_nothing_are_not_asked_for_without_end(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("muster.run.pool._PAUSES_AFTER_REVOCATION", (0, 0.1))
+    (site.hosts.shared / "sbatch").write_text('#!/bin/sh\nexec /usr/bin/sbatch "$@" --nodes=1\n')
+    (site.hosts.shared / "sbatch").chmod(0o755)
+    site.cluster["init"] = "PATH=/shared:$PATH"
+
+    with pytest.raises(InfrastructureError, match=r"3 pools in a row .* has 1 of its 2 nodes"):
+        Lane(site.as_cloud(tmp_path, monkeypatch), tmp_path).wait()

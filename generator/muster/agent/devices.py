@@ -53,5 +53,12 @@ def ask_driver(node: int, needed: int, env: Mapping[str, str], scratch: Path) ->
     return DevicesSeen(node, needed, count, answer + chosen)
 
 
+def advice(env: Mapping[str, str]) -> str:
+    """Returns what to do about too few GPUs on the node that has these variables."""
+    if "KUBERNETES_SERVICE_HOST" in env:
+        return GPU_ADVICE
+    return "Check with nvidia-smi or rocm-smi that the node's driver works, and that it has the node type's `gpus`"
+
+
 def shortage(seen: DevicesSeen, needed: int) -> str:
     return f"node {seen.node} has {seen.count} of {needed} GPU(s): {seen.answer}"

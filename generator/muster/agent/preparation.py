@@ -222,7 +222,7 @@ class Preparation:
         if cuda := re.search(r"for CUDA (\d+)", seen.answer):
             self.driver_cuda = int(cuda[1])
         if seen.count < needed:
-            self._refuse(Reason.NO_DEVICES, devices.shortage(seen, needed), devices.GPU_ADVICE)
+            self._refuse(Reason.NO_DEVICES, devices.shortage(seen, needed), devices.advice(os.environ))
 
     def _check_versions(self) -> None:
         """Refuses a job that is sure to run on other versions than the matrix's.

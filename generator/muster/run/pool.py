@@ -17,6 +17,8 @@ from muster.model.provider import NoCapacity, Pools, Ready, Refused, Request, Re
 from muster.run.deletion.by_tags import UNTIL_GONE, Deletion
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 3.0
+# The seconds before each further request for a pool that keeps being taken away before any job has had it.
+_PAUSES_AFTER_REVOCATION = (0, 2, 8)
 
 
 @dataclass
@@ -37,6 +39,8 @@ class _PoolProgress:
     awaiting_quota: bool = False
     # Whether a job has had all its nodes from the current pool.
     served: bool = False
+    # How many pools were taken away since a job last had one.
+    revocations: int = 0
 
 
 class LanePool:
@@ -49,6 +53,7 @@ class LanePool:
         self._pools, self._shape, self._owner = pools, shape, owner
         self._state: Pending | Ready = Pending()
         self._being_deleted: set[str] = set()
+        self._next_request = 0.0
         # Lanes share a cloud's rate limit, so refused calls and listings of abandoned pools each back off.
         self._retries, self._listings = SparingPace(), SparingPace()
         self._file = folder / "pool.json"
@@ -84,7 +89,7 @@ class LanePool:
 
     def mark_in_use(self) -> None:
         """Notes that a job has its nodes. A missing one is then lost and not late, so `poll` replaces the pool."""
-        self._progress.served, self._next_poll = True, 0.0
+        self._progress.served, self._progress.revocations, self._next_poll = True, 0, 0.0
         self._save()
         # Nobody polls during the job, and a failed pool can hold some nodes while its cloud refuses to delete it.
         if names := set(self._progress.abandoned) - self._being_deleted:
@@ -119,17 +124,30 @@ class LanePool:
             if progress.awaiting_quota and progress.abandoned:
                 return Pending("waiting for the previous pool to give back its quota")
             if not progress.sent:
+                if time.monotonic() < self._next_request:
+                    return Pending("pausing, since the previous pool was taken away")
                 self._send()
             state = self._pools.poll(self.request)
             if isinstance(state, Revoked) or (progress.served and not isinstance(state, Ready)):
-                console.warning(f"replacing the pool, which has lost a node: {state.message}")
-                self._start_again()
+                self._replace_lost(state.message)
             elif isinstance(state, Pending | Ready):
                 return state
             elif isinstance(state, NoCapacity):
                 self._fall_back(state)
             else:
                 self._refused(state)
+
+    def _replace_lost(self, why: str) -> None:
+        """Starts again after a pause. Raises InfrastructureError if too many pools in a row have come to nothing."""
+        progress = self._progress
+        earlier = progress.revocations
+        progress.revocations += not progress.served
+        self._start_again()
+        if earlier >= len(_PAUSES_AFTER_REVOCATION):
+            self._delete_abandoned()
+            raise InfrastructureError(Reason.PROVIDER, f"{earlier + 1} pools in a row could not be used: {why}")
+        self._next_request = time.monotonic() + _PAUSES_AFTER_REVOCATION[earlier]
+        console.warning(f"replacing the pool, which has lost a node: {why}")
 
     def _send(self) -> None:
         progress = self._progress

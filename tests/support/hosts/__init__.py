@@ -146,6 +146,15 @@ class Hosts:
         script = 'for pid in $(pgrep -P "$(cat /run/sshd.pid)"); do kill -KILL $(pgrep -P $pid) $pid; done'
         self.run(name, script, "root", check=False)
 
+    def configure_slurm(self, *lines):
+        """Adds lines to slurm.conf, and restarts all hosts, since not every setting can change while Slurm runs."""
+        with open(self.folder / "etc/slurm/slurm.conf", "a") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        for name in self._numbers:
+            self.kill(name)
+            _ip(f"link del {self._cable(name)}", check=False)
+        self._boot(list(self._numbers))
+
     def preempt(self):
         """Has `other` take the nodes of the running jobs for a moment. Returns when they are free again."""
         nodes = ",".join(self.run(LOGIN, "squeue -h -t running -o %N", "root").split())

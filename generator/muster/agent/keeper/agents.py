@@ -15,7 +15,9 @@ from ..spec import BATCH_VARIABLES, NODE_ALIAS, NODE_MARK, Spec
 from .folders import STARTER_MARK, JobFolder, Record, Trouble
 
 # Lightning, JAX and MPI would take Slurm's one task on each node for the job's ranks.
-_NOT_INHERITED = ("SLURM", "SRUN_", "SBATCH_", "SALLOC_", "PMI_", "PMIX_", "SSH_", "PWD", "OLDPWD")
+_OF_A_STEP = ("SLURM", "SRUN_", "SBATCH_", "SALLOC_", "PMI_", "PMIX_")
+_NOT_INHERITED = (*_OF_A_STEP, "SSH_", "PWD", "OLDPWD")
+_FORGET_THE_STEP = f"unset _ $(env | grep -oE '^({'|'.join(_OF_A_STEP)})[A-Za-z0-9_]*')\n"
 _FOR_STARTER = ("SLURM_JOB_ID", "SLURMD_NODENAME", "SLURM_STEP_GPUS", "SLURM_CONF", "SLURM_CONF_SERVER")
 _GET_INTERFACE_ADDRESS = 0x8915
 
@@ -45,13 +47,15 @@ def _ready_for_agent(job: JobFolder, env: dict[str, str]) -> None:
         job.temp.mkdir(mode=0o700)
         env["TMPDIR"] = str(job.temp)
     of_slurm = env.pop(BATCH_VARIABLES, "")
-    if Spec.from_json(job.layout.spec.read_bytes()).launcher == "batch":
+    is_batch = Spec.from_json(job.layout.spec.read_bytes()).launcher == "batch"
+    if is_batch:
         job.temp.mkdir(mode=0o700, exist_ok=env.get("TMPDIR") == str(job.temp))
         job.alias.symlink_to(job.path)
         env |= {BATCH_VARIABLES: of_slurm, NODE_ALIAS: str(job.alias)}
     env |= {NODE_MARK: str(job.path), **job.record()["env"]}
     saved = shlex.quote(str(job.layout.rank_environment))
-    job.enter.write_text(f'if [ -r {saved} ]; then . {saved}; fi\n[ $# -gt 0 ] || set -- "${{SHELL:-sh}}"\nexec "$@"\n')
+    enter = f'if [ -r {saved} ]; then . {saved}; fi\n[ $# -gt 0 ] || set -- "${{SHELL:-sh}}"\nexec "$@"\n'
+    job.enter.write_text(enter if is_batch else _FORGET_THE_STEP + enter)
 
 
 def _ready_for_starter(job: JobFolder, env: dict[str, str]) -> None:

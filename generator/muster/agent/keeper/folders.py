@@ -65,9 +65,10 @@ class PoolFolder:
         """Makes the folder, and returns the bell's descriptor for the keeper."""
         self.path.mkdir(mode=0o700)
         self.ending.touch()
-        self.update(record)
         os.mkfifo(self.bell)
-        return os.open(self.bell, os.O_RDWR | os.O_NONBLOCK)
+        bell = os.open(self.bell, os.O_RDWR | os.O_NONBLOCK)
+        self.update(record)  # last, since a pool with a record and no keeper is taken for dead
+        return bell
 
     def record(self) -> Record:
         return _read(self._record) if _is_own(self.path) else {}

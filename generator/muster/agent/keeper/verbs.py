@@ -50,25 +50,20 @@ def serve(machine: Machine) -> None:
         print(json.dumps(answer), flush=True)
 
 
-def keep(machine: Machine, name: str, tags: Record, expires: float) -> None:
+def keep(machine: Machine, name: str, tags: Record, seconds: float) -> None:
     """Is the keeper of a pool that a scheduler has reserved this machine for."""
     from .keeping import Keeper, stand_by
 
     machine.check_workdir()
     for earlier in machine.pools():
-        # Left by a node's failure, after which no sweep could reach it.
-        is_ours = earlier.record()["tags"].get("muster-repo") == tags["muster-repo"]
-        if (
-            is_ours
-            and (earlier.name == name or earlier.record().get("expires", 0) < time.time())
-            and not earlier.ring()
-        ):
-            with contextlib.suppress(Trouble):
+        # Left by a node's failure or a SIGKILL, after which no sweep could reach it.
+        if earlier.record().get("tags", {}).get("muster-repo") == tags["muster-repo"] and not earlier.ring():
+            with contextlib.suppress(Trouble, OSError):
                 earlier.remove()
     pool = machine.pool(name)
     if keeper := os.fork():
         sys.exit(stand_by(keeper, pool))
-    Keeper(machine, pool, pool.make({"tags": tags, "expires": expires})).run()
+    Keeper(machine, pool, pool.make({"tags": tags, "expires": time.time() + seconds})).run()
 
 
 def hold(machine: Machine, name: str, job_name: str, tags: Record, seconds: float) -> Record:

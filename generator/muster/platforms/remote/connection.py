@@ -106,6 +106,8 @@ class MemberConnection(NodeConnection):
         name = self.member.name
         if command.began and (unfit := orders.why_unfit(command.exit_code, command.errors, name)):
             self.fault = Fault(Reason.PROVIDER, unfit)
+        elif refusal := self._site.refusal(command.errors):
+            self.fault = Fault(Reason.PROVIDER, f"muster may not start its command on {name}: {refusal}")
         elif command.exit_code == exit_codes.NO_KEEPER_YET:
             self._turns_left -= 1
         elif command.exit_code in _ENDINGS:

@@ -69,6 +69,9 @@ class Site(Protocol):
     def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
         """Returns a shell, and the script with which it runs this one for sh on the member."""
 
+    def refusal(self, errors: str) -> str | None:
+        """Returns the words in a routed script's stderr that say that no further try would reach the member."""
+
     def loss(self, pool: str, member: Member) -> Fault | None:
         """Returns why the pool has ended or lost this member, if the site knows. Raises TryAgain until it does."""
 

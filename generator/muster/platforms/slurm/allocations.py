@@ -9,6 +9,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from muster.core import ownership
 from muster.core.errors import BadInput
@@ -24,6 +25,7 @@ from muster.platforms.slurm.queue import Allocation, Queue, Rejected, seconds_in
 # How old a listing may be: at least, at most, and as a share of the time that a pool has waited.
 FRESH, _OLDEST, _SHARE_OF_WAIT = 0.1, 20.0, 1 / 8
 _ABOVE_THE_PARTITION = ("PartitionConfig", "PartitionTimeLimit")
+_ABOVE_AN_ACCOUNTS_LIMIT = re.compile(r"\w+(WallDuration|Minutes)PerJob(Limit)?")
 # {(Slurm's job, node)}. Deletions open their own providers, and must not wait for these either.
 _given_up: set[tuple[str, str]] = set()
 
@@ -50,13 +52,19 @@ class Allocations:
     def begin(self, request: Request) -> None:
         # Names need not be unique, so a repeated submission would make a second job.
         look = f"squeue --me --all --noheader --states=PD,CF,R,S --name={request.name} --format=%i"
-        script = f'live=$({look}) || exit\n[ -n "$live" ] || sbatch {shlex.join(request.body["sbatch"])}'
         self._waiting_since.pop(request.name, None)
         batch_script = submission.batch_script(request.name, request.tags, self._workdir).encode()
-        try:
-            creating(lambda: self._queue.change(script, batch_script))
-        except Rejected as error:
-            raise states.refusal(error, request.shape) from error
+        # Some sites refuse a limit above their own, whatever --time-min says.
+        for options in submission.with_ever_less_time(request.body["sbatch"], submission.least_minutes(request.shape)):
+            script = f'live=$({look}) || exit\n[ -n "$live" ] || sbatch {shlex.join(options)}'
+            try:
+                creating(partial(self._queue.change, script, batch_script))
+                return
+            except Rejected as error:
+                rejection = error
+                if not states.is_for_time(error):
+                    break
+        raise states.refusal(rejection, request.shape) from rejection
 
     def poll(self, request: Request) -> PoolState:
         self._granted.pop(request.name, None)
@@ -68,27 +76,32 @@ class Allocations:
         elif allocation and (allocation.id in self._started or states.was_requeued(allocation)):
             # It would wait for two minutes, or for an operator.
             return Revoked(f"Slurm could not launch job {allocation.id}, and has put it back into the queue")
-        if allocation and allocation.reason in _ABOVE_THE_PARTITION and self._fit_partition(allocation, request.shape):
+        if allocation and self._fit_limit(allocation, request.shape):
             return Pending(f"job {allocation.id} is pending")
         if not (allocation and allocation.state == "RUNNING"):
             return states.before_any_job(allocation, request.shape)
-        if len(self.live_nodes(allocation)) < least:
-            return Revoked(f"job {allocation.id} is short of nodes")
+        if allocation.error:
+            return Pending(f"job {allocation.id} is ending")
+        if (live := len(self.live_nodes(allocation))) < least:
+            return Revoked(f"job {allocation.id} has {live} of its {least} nodes")
         self._granted[request.name] = self._members_of(allocation)
         return Ready()
 
-    def _fit_partition(self, allocation: Allocation, shape: Shape) -> bool:
-        """Lowers a waiting job's time limit to its partition's if that is enough, and returns whether it has.
+    def _fit_limit(self, allocation: Allocation, shape: Shape) -> bool:
+        """Lowers a waiting job's time limit to what Slurm allows if that is enough, and returns whether it has.
 
         Slurm would do so only when it next backfills, and until then gives the reason of a job that can never start.
         """
-        if allocation.id in self._fitted:
+        is_for_account = _ABOVE_AN_ACCOUNTS_LIMIT.fullmatch(allocation.reason)
+        if allocation.id in self._fitted or not (is_for_account or allocation.reason in _ABOVE_THE_PARTITION):
             return False
         self._fitted.add(allocation.id)
+        least = submission.least_minutes(shape)
         script = f'sinfo --noheader --partition="$(squeue --noheader --jobs={allocation.id} --format=%P)" --format=%l'
         with contextlib.suppress(Rejected, ValueError):
-            most = max(seconds_in(each) // 60 for each in self._queue.run(script).split())
-            if most >= submission.least_minutes(shape):
+            # Not every user may read an account's limits.
+            most = least if is_for_account else max(seconds_in(each) // 60 for each in self._queue.run(script).split())
+            if most >= least:
                 self._queue.change(f"scontrol update JobId={allocation.id} TimeLimit={most}")
                 return True
         return False
@@ -162,10 +175,11 @@ class Allocations:
             _given_up.add((allocation.id, member.name))
 
     def try_out(self, shape: Shape, tags: Tags) -> None:
-        """Has sbatch check a request without submitting it."""
+        """Has sbatch check a request without submitting it. Whether a lane's time fits shows only in `begin`."""
         options = submission.options_for("muster-check", shape, tags, lifetime=3600)
+        *_, shortest = submission.with_ever_less_time(options, submission.least_minutes(shape))
         # sbatch would fail if it expected the job to start later than this.
-        timeless = [each for each in options if not each.startswith("--deadline")]
+        timeless = [each for each in shortest if not each.startswith("--deadline")]
         try:
             self._queue.run(f"sbatch --test-only {shlex.join(timeless)} --wrap=true")
         except Rejected as error:

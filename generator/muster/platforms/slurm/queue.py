@@ -16,13 +16,16 @@ from muster.core.errors import InfrastructureError, TryAgain
 from muster.core.ownership import Tags
 
 ERROR_IN_COMMENT = " error: "
+# Begins that error if another allocation would do no better.
+UNFIT_IN_ERROR = "unfit: "
 # The tags in which a job differs from its pool.
 _OF_A_JOB = (ownership.JOB, ownership.BEGAN, ownership.KEPT_UNTIL)
 _LONGEST_COMMENT = 1000
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED TIMEOUT"
-# A user's profile may set these, and they would hide jobs, label output, or make many jobs of one.
+# A user's profile may set these, or wrap the commands, and they would hide jobs, label output, or make many jobs of one.
 PLAIN_COMMANDS = (
     'unset "${!SQUEUE_@}" "${!SCANCEL_@}" SBATCH_WAIT SBATCH_ARRAY_INX SBATCH_CLUSTERS SLURM_CLUSTERS SLURM_LABELIO\n'
+    "unalias -a; unset -f sbatch scancel scontrol sinfo squeue srun\n"
 )
 _PASSING_FAULT = re.compile(
     "Unable to contact slurm controller|Socket timed out|Resource temporarily unavailable|Zero Bytes were transmitted"

@@ -7,6 +7,8 @@ import math
 import shlex
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from muster.agent.events import Fault
@@ -28,6 +30,9 @@ from muster.platforms.slurm.queue import PLAIN_COMMANDS, Allocation, Queue, Reje
 
 # Until a job's nodes have cleaned up, Slurm does not say why it ended.
 _SECONDS_TO_COMPLETE = 45
+# srun would wait for ever for a step of a suspended job, long after muster has gone.
+_SECONDS_FOR_A_STEP = 10
+_NO_GPUS = "--gres=none"
 
 
 class SlurmSite:
@@ -49,14 +54,25 @@ class SlurmSite:
     def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
         if not (allocation := self._queue.pool(pool, at_most_old=math.inf)):
             raise TryAgain("the pool's Slurm job has ended")
-        manner = "--pty" if terminal and has_terminal() else "--unbuffered"
-        return self._shell(), f"{PLAIN_COMMANDS}exec {_step(allocation, [member.name], script, manner)}"
+        step = partial(_step, allocation, [member.name])
+        if not terminal:
+            return self._shell(), f"{PLAIN_COMMANDS}exec {step(script, '--unbuffered', _NO_GPUS)}"
+        manner = "--pty" if has_terminal() else "--unbuffered"
+        # A step asks for what its job did, and no one node has all the GPUs of a job's --gpus.
+        is_refused = f"{step('true')} 2>&1 </dev/null | grep 'Invalid generic resource' >/dev/null"
+        with_one_gpu = f"if {is_refused}; then exec {step(script, manner, '--gres=gpu:1')}; fi"
+        return self._shell(), f"{PLAIN_COMMANDS}{with_one_gpu}\nexec {step(script, manner)}"
+
+    def refusal(self, errors: str) -> str | None:
+        return states.refused_step(errors)
 
     def loss(self, pool: str, member: Member) -> Fault | None:
         allocation = self._queue.pool(pool, at_most_old=1)
-        if allocation and allocation.state == "COMPLETING":
+        if allocation and (allocation.state == "COMPLETING" or (allocation.error and not allocation.has_ended)):
             if time.monotonic() - self._completing_since.setdefault(pool, time.monotonic()) < _SECONDS_TO_COMPLETE:
                 raise TryAgain(f"Slurm is ending job {allocation.id}")
+            if allocation.error:
+                return states.ending(replace(allocation, state="FAILED"))
             return Fault(Reason.EVICTED, f"Slurm ended job {allocation.id}, and has not said why")
         if allocation and allocation.state in ("SUSPENDED", "STOPPED", "PENDING"):
             return Fault(Reason.EVICTED, f"Slurm has taken the nodes from job {allocation.id} ({allocation.state})")
@@ -99,7 +115,7 @@ class SlurmSite:
                 self.pools.cancel(allocation.id)
             return
         if allocation and allocation.state == "RUNNING" and (nodes := self.pools.live_nodes(allocation)):
-            script = _step(allocation, nodes, orders.verb_script(self.workdir))
+            script = _step(allocation, nodes, orders.verb_script(self.workdir), _NO_GPUS)
             try:
                 self._queue.run(script, orders.order("remove_job", name=job.pool, job_name=job.name), silence=100)
             except InfrastructureError as error:
@@ -116,7 +132,7 @@ class SlurmSite:
         return variables
 
     def checks(self, node_types: Sequence[NodeType]) -> list[Diagnosis]:
-        return doctor.checks(self._queue, self.pools, self._cluster, node_types)
+        return doctor.checks(self._queue, self.pools, self._cluster, self.workdir, node_types)
 
 
 def _step(allocation: Allocation, nodes: Sequence[str], script: str, *options: str) -> str:
@@ -128,4 +144,5 @@ def _step(allocation: Allocation, nodes: Sequence[str], script: str, *options: s
         f"--ntasks={len(nodes)}",
     ]
     how = ["--job-name=muster", "--overlap", "--mpi=none", "--export=ALL", "--chdir=/", "--quiet"]
+    how.append(f"--immediate={_SECONDS_FOR_A_STEP}")
     return shlex.join(["srun", *where, "--ntasks-per-node=1", *how, *options, "sh", "-c", script])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 
 from muster.agent.boot import NO_PYTHON
@@ -11,7 +10,8 @@ from muster.agent.reasons import Reason
 from muster.core.errors import InfrastructureError
 from muster.core.retry import Pending
 from muster.model.provider import Refused, Revoked, Shape
-from muster.platforms.slurm.queue import Allocation, Rejected
+from muster.platforms.slurm import submission
+from muster.platforms.slurm.queue import UNFIT_IN_ERROR, Allocation, Rejected
 
 # sbatch accepts such a job, which would then wait for ever.
 _NEVER_STARTS = re.compile(r"Partition(Node|Time)Limit|Invalid(Account|QOS)|\w+NotAllowed|\w+PerJob(Limit)?|QOSMin\w+")
@@ -25,14 +25,19 @@ _ENDINGS = {
     "CANCELLED": (Reason.CANCELLED, "somebody cancelled Slurm's job {id}"),
     "OUT_OF_MEMORY": (Reason.OUT_OF_MEMORY, "Slurm's job {id} ran out of memory; raise the node type's `memory`"),
 }
-_OVER_MEMORY = "Exceeded job memory limit"
+# What sbatch says of a time limit above the partition's, the QOS's or the association's.
+_REFUSED_FOR_TIME = re.compile("time-min|time limit is invalid|WallDuration|MinutesPerJob", re.IGNORECASE)
+_REFUSED_STEP = re.compile(
+    r"srun: (error: Unable to create step .*(Invalid generic resource|More processors requested|Memory specification"
+    r"|Task count specification|Step limit reached)|unrecognized option|fatal: .*mutually exclusive).*"
+)
 
 
 def ending(allocation: Allocation | None) -> Fault:
     """Returns why an allocation has ended. With None, Slurm has forgotten it."""
     if allocation is None:
         return Fault(Reason.NODE_LOST, "the pool's Slurm job ended while muster was not attached")
-    state = "OUT_OF_MEMORY" if _OVER_MEMORY in allocation.error else allocation.state
+    state = "OUT_OF_MEMORY" if re.search(submission.OVER_MEMORY, allocation.error, re.IGNORECASE) else allocation.state
     if state in _ENDINGS:
         reason, message = _ENDINGS[state]
         return Fault(reason, message.format(id=allocation.id))
@@ -41,13 +46,16 @@ def ending(allocation: Allocation | None) -> Fault:
         return Fault(
             Reason.PROVIDER, f"a node of Slurm's job {allocation.id} has no Python 3.9 or later on its PATH. {fix}"
         )
+    if allocation.error.startswith(UNFIT_IN_ERROR):
+        said = allocation.error.removeprefix(UNFIT_IN_ERROR)
+        return Fault(Reason.PROVIDER, f"a node of Slurm's job {allocation.id} cannot use the `workdir`: {said}")
     why = allocation.error or allocation.reason.replace("None", "")
     return Fault(Reason.NODE_LOST, f"Slurm's job {allocation.id} ended as {state}{f': {why}' if why else ''}")
 
 
 def advice_on_time(shape: Shape) -> str:
     """Returns what to do about a time limit that is too short for the lane."""
-    needed = f"The lane needs {math.ceil(shape.seconds / 60)} minutes"
+    needed = f"The lane needs {submission.least_minutes(shape)} minutes"
     return f"{needed}; lower `timeout`, `test-retries` or `keep`, or choose another `partition`"
 
 
@@ -74,10 +82,20 @@ def before_any_job(allocation: Allocation | None, shape: Shape) -> Pending | Ref
     return Pending(f"job {allocation.id} is {allocation.state.lower()}{reason}")
 
 
+def is_for_time(error: Rejected) -> bool:
+    """Says whether sbatch might take the request with a shorter time limit."""
+    return bool(_REFUSED_FOR_TIME.search(str(error)))
+
+
+def refused_step(errors: str) -> str | None:
+    """Returns srun's words if it has refused a step, and would do so again."""
+    return found[0] if (found := _REFUSED_STEP.search(errors)) else None
+
+
 def refusal(error: Rejected, shape: Shape) -> InfrastructureError:
     """Returns the error for a request that sbatch has not taken."""
     said = str(error).replace("sbatch: error: ", "")
-    said += f". {advice_on_time(shape)}" if re.search("time-min|time limit|WallDuration", said) else ""
+    said += f". {advice_on_time(shape)}" if shape.seconds and is_for_time(error) else ""
     if origins := [where for name, where in shape.nodes.origins if name in said.lower()]:
         said += f". {' '.join(origins)}"
     asked = f" with the script's options ({' '.join(shape.nodes.request)})" if shape.nodes.request else ""

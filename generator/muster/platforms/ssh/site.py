@@ -37,6 +37,9 @@ class SshSite:
     def route(self, pool: str, member: Member, script: str, *, terminal: bool = False) -> tuple[Shell, str]:
         return self._login.shell(member.name), script
 
+    def refusal(self, errors: str) -> str | None:
+        return None
+
     def loss(self, pool: str, member: Member) -> Fault | None:
         """Returns nothing, since only each host can tell."""
 

@@ -5,10 +5,12 @@ import re
 import shlex
 import shutil
 import sys
+import time
 
 import pytest
 
 from muster.core.errors import InfrastructureError
+from muster.platforms.slurm.site import SlurmSite
 from tests.clouds.lane import Lane
 from tests.hosts.sites import GATED, host_of, only
 from tests.support.waiting import wait_for
@@ -20,6 +22,12 @@ def shown(site):
     """What Slurm says of muster's job."""
     (job,) = (each for each in site.hosts.slurm_jobs() if each["name"].startswith("muster-"))
     return site.hosts.run("login", f"scontrol show job {job['id']}")
+
+
+def put_on_path(site, name, script):
+    (site.hosts.shared / name).write_text(script)
+    (site.hosts.shared / name).chmod(0o755)
+    site.cluster["init"] = "PATH=/shared:$PATH"
 
 
 def test_the_node_type_shapes_the_allocation_whose_limit_the_partition_may_shorten(site):
@@ -83,6 +91,7 @@ def test_nodes_that_cannot_keep_a_pool_say_why(site):
     site.write_job(run="true", infra_retries=1).muster("run", code=3)
 
     assert "/usr/ci cannot be made" in site.repo.result()["message"]
+    assert len(site.hosts.run("login", "squeue --me -h -t all -o %i").split()) == 1, "it is not tried again"
     site.assert_nothing_left()
 
 
@@ -142,9 +151,7 @@ def test_lightning_and_jax_do_not_take_slurms_tasks_for_the_ranks(site):
 def test_a_longer_jobs_files_go_before_its_allocation_since_slurm_would_cut_their_removal_short(site):
     """A `chmod` that takes longer than the lab's KillWait stands for a large folder on a network's file system."""
     slow = '#!/bin/sh\nsleep 6; exec /usr/bin/chmod "$@"\n'
-    (site.hosts.shared / "chmod").write_text(slow)
-    (site.hosts.shared / "chmod").chmod(0o755)
-    site.cluster["init"] = "PATH=/shared:$PATH"
+    put_on_path(site, "chmod", slow)
 
     site.write_job(run="mkdir -p locked/in; /usr/bin/chmod a-w locked; sleep 2", nodes=1).muster("run")
 
@@ -161,7 +168,10 @@ def test_a_site_that_enforces_its_limits_gets_a_request_that_fits_and_kills_for_
     site.node_type |= {"partition": "short", "memory": "200M"}
     site.write_job(run="true", timeout="10m").muster("run", code=3)
     assert "The lane needs 12 minutes" in site.repo.result()["message"]
-    site.repo.muster("doctor")
+    site.cluster["workdir"] = "$SCRATCH/ci"
+    said = site.write_job(run="true").muster("doctor", code=None).output
+    assert "sbatch would take a job" in said and "$SCRATCH is not set on the login node" in said
+    del site.cluster["workdir"]
 
     hog = """[ $RANK = 0 ] || python3 -c 'import time; held = b"x" * 300_000_000; time.sleep(60)'; sleep 60"""
     site.write_job(run=hog, timeout="1m", infra_retries=1).muster("run", code=None)
@@ -170,9 +180,7 @@ def test_a_site_that_enforces_its_limits_gets_a_request_that_fits_and_kills_for_
     site.assert_nothing_left()
 
 
-def test_a_jobs_gpus_a_profiles_function_and_a_slow_clock_are_no_obstacle_and_a_shell_is_as_the_ranks(site, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import time\nreal = time.time\ntime.time = lambda: real() - 36000\n")
-    site.repo.env["PYTHONPATH"] = str(tmp_path)
+def test_a_jobs_gpus_and_a_profiles_function_are_no_obstacle_and_a_shell_is_as_the_ranks(site):
     site.cluster["init"] = "squeue() { echo mine; }; shopt -s expand_aliases; alias scontrol=false"
     site.node_type["sbatch-args"] = ["--gpus=2"]
 
@@ -185,40 +193,36 @@ def test_a_jobs_gpus_a_profiles_function_and_a_slow_clock_are_no_obstacle_and_a_
 
 
 def test_a_step_that_srun_refuses_for_good_ends_the_try(site):
-    site.cluster["init"] = "export SLURM_GPUS=9"
+    greedy = '#!/bin/bash\nexec /usr/bin/srun "${@/#--gres=none/--gres=gpu:9}"\n'
+    put_on_path(site, "srun", greedy)
 
     site.write_job(run="true", infra_retries=1).muster("run", code=3)
 
-    assert "Invalid generic resource" in site.repo.result()["message"]
+    assert re.search("may not start its command on n.: srun: .*Invalid generic", site.repo.result()["message"])
 
 
-def test_a_suspended_job_leaves_no_step_waiting_and_the_next_pool_removes_its_files(site):
-    run = site.write_job(run=GATED).start("run")
-    host_of(run, 0), host_of(run, 1)
+def test_no_step_waits_for_a_suspended_job_whose_files_the_next_pool_removes(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("muster.platforms.slurm.site._SECONDS_FOR_A_STEP", 1)
+    # Nor does a runner's slow clock end a pool.
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() - 36000)
+    lane = Lane(site.as_cloud(tmp_path, monkeypatch), tmp_path).wait()
+    job, slurm, pool = site.hosts.slurm_jobs()[0]["id"], SlurmSite(lane.cluster), lane.pool.request.name
+    shell, script = slurm.route(pool, slurm.pools.members(pool)[0], "true")
+    (folder,) = wait_for(lambda: site.hosts.run("n0", "find /tmp -name pool.json -printf '%h\\n'", "root").split())
 
-    site.hosts.run("login", f"scontrol suspend {site.hosts.slurm_jobs()[0]['id']}", "root")
+    site.hosts.run("login", f"scontrol suspend {job}", "root")
 
-    run.wait(3)
-    assert site.outcome() == ("infrastructure", "evicted")
-    site.write_job(run="true").muster("run")
-    site.hosts.assert_nothing_left()
-
-
-def test_a_variable_that_the_workdir_lacks_is_named_and_not_tried_again(site):
-    site.cluster["workdir"] = "$SCRATCH/ci"
-
-    assert "$SCRATCH is not set on the login node" in site.write_job(run="true").muster("doctor", code=None).output
-    site.write_job(run="true", infra_retries=1).muster("run", code=3)
-
-    assert "SCRATCH" in site.repo.result()["message"]
-    assert len(site.hosts.run("login", "squeue --me -h -t all -o %i").split()) == 1
+    assert "Unable to create step" in shell.run(script).errors
+    site.hosts.run("login", f"scancel {job}")
+    wait_for(lambda: not site.hosts.slurm_jobs())
+    site.hosts.run("n0", f"test -e {folder}")
+    lane.pool.replace()
+    wait_for(lambda: not site.hosts.run("n0", f"ls {folder}", check=False))
 
 
 def test_allocations_that_keep_coming_to_nothing_are_not_asked_for_without_end(site, tmp_path, monkeypatch):
     monkeypatch.setattr("muster.run.pool._PAUSES_AFTER_REVOCATION", (0, 0.1))
-    (site.hosts.shared / "sbatch").write_text('#!/bin/sh\nexec /usr/bin/sbatch "$@" --nodes=1\n')
-    (site.hosts.shared / "sbatch").chmod(0o755)
-    site.cluster["init"] = "PATH=/shared:$PATH"
+    put_on_path(site, "sbatch", '#!/bin/sh\nexec /usr/bin/sbatch "$@" --nodes=1\n')
 
     with pytest.raises(InfrastructureError, match=r"3 pools in a row .* has 1 of its 2 nodes"):
         Lane(site.as_cloud(tmp_path, monkeypatch), tmp_path).wait()

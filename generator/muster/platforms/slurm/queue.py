@@ -22,7 +22,7 @@ UNFIT_IN_ERROR = "unfit: "
 _OF_A_JOB = (ownership.JOB, ownership.BEGAN, ownership.KEPT_UNTIL)
 _LONGEST_COMMENT = 1000
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED TIMEOUT"
-# A user's profile may set these, or wrap the commands, and they would hide jobs, label output, or make many jobs of one.
+# A user's profile may set these or wrap the commands, which would hide jobs, label output, or make many jobs of one.
 PLAIN_COMMANDS = (
     'unset "${!SQUEUE_@}" "${!SCANCEL_@}" SBATCH_WAIT SBATCH_ARRAY_INX SBATCH_CLUSTERS SLURM_CLUSTERS SLURM_LABELIO\n'
     "unalias -a; unset -f sbatch scancel scontrol sinfo squeue srun\n"

@@ -49,6 +49,8 @@ def ending(allocation: Allocation | None) -> Fault:
     if allocation.error.startswith(UNFIT_IN_ERROR):
         said = allocation.error.removeprefix(UNFIT_IN_ERROR)
         return Fault(Reason.PROVIDER, f"a node of Slurm's job {allocation.id} cannot use the `workdir`: {said}")
+    if refused := refused_step(allocation.error):
+        return Fault(Reason.PROVIDER, f"Slurm's job {allocation.id} may not start muster's keepers: {refused}")
     why = allocation.error or allocation.reason.replace("None", "")
     return Fault(Reason.NODE_LOST, f"Slurm's job {allocation.id} ended as {state}{f': {why}' if why else ''}")
 

@@ -150,7 +150,8 @@ class BatchLauncher(Launcher):
         if self._closed:
             return
         self._own_steps = self._steps.settled_steps(session)
-        is_busy = bool(states_in_session(session))
+        # A step that still runs has a message of its own.
+        is_busy = (alive := states_in_session(session)) and not any(each.pid in alive for each in self._own_steps)
         now, one_ran = self._unwrapped.ask_slurm(), self._unwrapped.one_runs()
         for node in self._others:
             self._send(node, "script-ended")
@@ -160,7 +161,7 @@ class BatchLauncher(Launcher):
         self._note_failure(steps, exit_code)
         if self._failure:
             return
-        if is_busy and all(each.exit_code is not None or each.stopped for each in steps):
+        if is_busy:
             self._context.recorder.emit(Notice(_LEFT_BEHIND))
         if not self._all_may_fail:
             self._objection = self._unwrapped.objection(now, one_ran, sum(not each.passed for each in steps))

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from muster.agent import devices
 from tests.running.jobs import by_way, gloo, results_by_way, ways, write_job
 from tests.support.drivers import driver
 
@@ -100,7 +101,7 @@ def test_the_driver_is_asked_before_the_tests(repo):
     assert run.stdout.count("RAN") == 2
     said = {way: result["message"] for way, result in results_by_way(repo).items()}
     assert "1 of 2 GPU(s)" in said["too_few"] and "CUDA_VISIBLE_DEVICES=''" in said["hidden"]
-    assert "SYSTEM_DRIVER_MISMATCH" in said["mismatched"] and "runtimeClassName" in said["none"]
+    assert "SYSTEM_DRIVER_MISMATCH" in said["mismatched"] and "nvidia-smi" in said["none"]
 
     shutil.rmtree(repo.root / "muster-results")
     assert "rehearsal differs" in repo.muster("run", "--local", "--only", "way=none").stderr
@@ -147,3 +148,8 @@ def test_the_ranks_have_to_meet(repo):
         "mpi_started_late": apart,
         "mpirun_on_each_node": SHOWN,
     }
+
+
+def test_only_a_pod_gets_kubernetes_advice_on_missing_gpus():
+    assert "runtimeClassName" in devices.advice({"KUBERNETES_SERVICE_HOST": "10.0.0.1"})
+    assert "Kubernetes" not in devices.advice({})

@@ -111,7 +111,7 @@ class Shell(ABC):
     def _preamble(self) -> str:
         # Unlike `set -e`, the trap does not reach into functions such as `module`, which are not written for it.
         init = f"trap 'exit {_INIT_FAILED}' ERR\n{{\n{self._init}\n:\n}} </dev/null >&2\ntrap - ERR; set +eu\n"
-        return self._profile() + (init if self._init else "")
+        return self._profile() + (init if self._init else "") + "shopt -u expand_aliases\n"
 
     def _profile(self) -> str:
         return _PROFILE

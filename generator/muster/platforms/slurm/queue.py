@@ -25,7 +25,7 @@ _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY 
 # A user's profile may set these or wrap the commands, which would hide jobs, label output, or make many jobs of one.
 PLAIN_COMMANDS = (
     'unset "${!SQUEUE_@}" "${!SCANCEL_@}" SBATCH_WAIT SBATCH_ARRAY_INX SBATCH_CLUSTERS SLURM_CLUSTERS SLURM_LABELIO\n'
-    "unalias -a; unset -f sbatch scancel scontrol sinfo squeue srun\n"
+    "unset -f sbatch scancel scontrol sinfo squeue srun\n"
 )
 _PASSING_FAULT = re.compile(
     "Unable to contact slurm controller|Socket timed out|Resource temporarily unavailable|Zero Bytes were transmitted"

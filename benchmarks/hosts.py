@@ -3,19 +3,19 @@
 python -m benchmarks.hosts [ssh] [slurm]
 """
 
-import random
 import shlex
 import shutil
+import statistics
 import sys
 import time
 
-from benchmarks.cluster import cost, median
+from benchmarks.cluster import cost
 from benchmarks.on_lab import enter_sandbox
 from tests.hosts.sites import PLATFORMS, Site
 from tests.support.hosts import Hosts
 from tests.support.repo import MUSTER, Repo
 
-ROUNDS = 15
+ROUNDS = 20
 COMMAND = "python3 -c 'print(1)'"
 
 # The checkout goes to both hosts at once, and each runs the command and removes its copy.
@@ -53,15 +53,16 @@ def compare(site):
         (process := repo.spawn("bash", "-c", by_hand)).popen.wait()
         assert process.stdout == "1\n1\n", str(process)
 
-    def at_any_moment(work):
-        time.sleep(random.random())  # Slurm starts batch jobs once a second, and neither side is to fall into step
-        return cost(work)
+    def seconds(work, turn):
+        # Slurm starts batch jobs once a second, so each side begins at evenly spread moments of one.
+        time.sleep((turn / ROUNDS - time.monotonic()) % 1)
+        return cost(work).wall
 
-    pairs = [(at_any_moment(with_muster), at_any_moment(without)) for _ in range(ROUNDS)]
-    ours, theirs = map(median, zip(*pairs, strict=True))
+    pairs = [(seconds(with_muster, turn), seconds(without, turn)) for turn in range(ROUNDS)]
+    ours, theirs = map(statistics.mean, zip(*pairs, strict=True))
     return (
-        f"two-node job on {site.platform}: {ours.wall:.2f} s, by hand {theirs.wall:.2f} s: "
-        f"{ours.wall / theirs.wall:.2f}x, or {ours.wall - theirs.wall:.2f} s more; target: at most 1.5x or 1 s more"
+        f"two-node job on {site.platform}: {ours:.2f} s, by hand {theirs:.2f} s: "
+        f"{ours / theirs:.2f}x, or {ours - theirs:.2f} s more; target: at most 1.5x or 1 s more"
     )
 
 

@@ -139,6 +139,7 @@ def test_a_rank_that_exits_early_with_0_is_the_culprit(repo, when):
 def test_ranks_that_go_on_with_collectives_of_their_own_after_another_has_finished_pass(repo):
     program = """
         pair = dist.new_group([0, 1])
+        dist.barrier()  # else rank 2 could leave while the others still connect to it
         go_on, until = torch.ones(1), time.time() + 6
         while rank < 2 and go_on.item():
             go_on = torch.tensor([float(time.time() < until)])

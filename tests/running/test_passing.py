@@ -138,7 +138,8 @@ def test_the_agent_and_its_coverage_run_on_python_3_9(repo):
     repo.write({"main.py": "import sys; print(sys.version_info[:2])\n", "pyproject.toml": "[tool.coverage.run]\n"})
     node = Layout(repo.temp / "node")
     node.root.mkdir()
-    repo.spawn("tar", "-xf", pack(repo.root, Checkout(), repo.temp, exclude=[]).path, "-C", node.root).wait()
+    payload = pack(repo.root, Checkout(), repo.temp, exclude=[], results=repo.root / "muster-results")
+    repo.spawn("tar", "-xf", payload.path, "-C", node.root).wait()
     python = str(tool("python3.9"))
     node.spec.write_bytes(Spec("t", [Role(1, argv=[python, "main.py"])], coverage=True, linger=0).to_json())
 

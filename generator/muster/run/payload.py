@@ -45,10 +45,10 @@ def pack(
     """Packs a payload into `destination_folder`, or raises BadInput.
 
     `exclude` and `extra` are files or folders, absolute or relative to `root`. Given the `results` folder, it also
-    takes the snapshot that coverage is reported from, at `snapshot_of` the payload.
+    packs what measures coverage, and takes the snapshot that this is reported from, at `snapshot_of` the payload.
     """
     destination_folder.mkdir(parents=True, exist_ok=True)
-    files = dict(_runtime_files())
+    files = dict(_runtime_files(_LIBRARIES if results else ()))
     found: dict[str, str] = {}
     with tempfile.TemporaryDirectory(dir=destination_folder) as scratch:
         if checkout is not None:
@@ -76,10 +76,10 @@ def snapshot_of(payload: Path) -> Path:
     return payload.with_name(f"sources-of-{payload.name}.zip")
 
 
-def _runtime_files() -> Iterator[tuple[str, str]]:
-    """Yields the name in the payload, and the path here, of each file of the agent and its libraries."""
+def _runtime_files(libraries: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yields the name in the payload, and the path here, of each file of the agent and of these libraries."""
     packages = {"muster.agent": _LAYOUT.agent, "packaging": _LAYOUT.runtime / "packaging"}
-    packages |= {name: _LAYOUT.libraries / name for name in _LIBRARIES}
+    packages |= {name: _LAYOUT.libraries / name for name in libraries}
     for package, target in packages.items():
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin, f"{package} is one of muster's requirements"

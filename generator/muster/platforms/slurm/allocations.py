@@ -152,7 +152,7 @@ class Allocations:
         # Most jobs are gone in a moment, and the deletion's own pauses are longer.
         is_listed = f"squeue --noheader --jobs={job_id} 2>/dev/null | grep -q ."
         try:
-            self._queue.change(f"{cancel}\nfor pause in 0.05 0.1 0.1; do {is_listed} || break; sleep $pause; done")
+            self._queue.change(f"{cancel}\nfor _ in 1 2 3 4 5; do {is_listed} || break; sleep 0.04; done")
         except Rejected as error:
             if not re.search("Invalid job id|already complet", str(error)):
                 raise

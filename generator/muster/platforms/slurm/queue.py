@@ -117,9 +117,9 @@ class Queue:
         return next((each for each in reversed(self.pools(at_most_old=at_most_old)) if each.name == name), None)
 
     def node_names(self, allocation: Allocation) -> list[str]:
-        if allocation.nodes not in self._names:
-            names = self.run(f"scontrol show hostnames {quote(allocation.nodes)} && echo").partition("\n\n")[0]
-            self._names[allocation.nodes] = names.split()
+        with self._lock:
+            if allocation.nodes not in self._names:
+                self._names[allocation.nodes] = self.run(f"scontrol show hostnames {quote(allocation.nodes)}").split()
         # Node 0 runs a user's batch script, which expects to be where Slurm would have put it.
         return sorted(self._names[allocation.nodes], key=lambda name: name != allocation.batch_host)
 

@@ -76,6 +76,8 @@ def test_files_arrive_as_they_are_and_the_libraries_import(repo, tmp_path):
     assert os.readlink(work / "link") == "plain"
     assert os.access(work / "run.sh", os.X_OK) and not os.access(work / "plain", os.X_OK)
     assert (work.parent / "runtime/muster_agent/spec.py").is_file()
+    assert not (work.parent / "runtime/lib").exists()
+    work = unpacked(packed(repo.root, results=tmp_path / "results"), tmp_path / "measured")
     subprocess.run([sys.executable, "-S", "-c", "import coverage, tomli"], cwd=work.parent / "runtime/lib", check=True)
 
 

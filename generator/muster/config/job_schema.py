@@ -63,7 +63,10 @@ _CHECKS = {
 }
 
 JOB_KEYS: dict[str, Schema] = {
-    "image": text("The container image. It needs `sh` and Python 3.9 or later. `local` uses it with `container`."),
+    "image": text(
+        "The container image. It needs `sh` and Python 3.9 or later. "
+        "`local`, `ssh` and `slurm` use it with `container`."
+    ),
     "nodes": either(
         "How many nodes. A range makes the job elastic.",
         _COUNT,

@@ -1,4 +1,4 @@
-"""Describes a launch for `muster plan --render`, where the platform is sent no document of its own."""
+"""Describes a launch for `muster render`, where the platform is sent no document of its own."""
 
 from __future__ import annotations
 

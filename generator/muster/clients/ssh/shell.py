@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from abc import ABC, abstractmethod
@@ -19,6 +18,7 @@ from pathlib import Path
 from muster.agent.reasons import Reason
 from muster.clients.ssh.command import MARKER, Command
 from muster.clients.ssh.config import CONNECT_SECONDS, SshSettings, write_config
+from muster.core.console.screen import has_terminal
 from muster.core.errors import BadInput, InfrastructureError, TryAgain
 from muster.core.files import private_folder
 from muster.core.threads import Stop
@@ -115,10 +115,6 @@ class Shell(ABC):
 
     def _profile(self) -> str:
         return _PROFILE
-
-
-def has_terminal() -> bool:
-    return sys.stdin.isatty() and sys.stdout.isatty()
 
 
 class LocalShell(Shell):

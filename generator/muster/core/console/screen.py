@@ -19,6 +19,11 @@ _SPINNER = "|/-\\"
 _ERASE_LINE = "\r\x1b[K"
 
 
+def has_terminal() -> bool:
+    """Says whether both the input and the output are a terminal, as an interactive shell needs."""
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
 def has_colours(stream: TextIO) -> bool:
     return not os.environ.get("NO_COLOR") and (on_github() or _is_terminal(stream))
 

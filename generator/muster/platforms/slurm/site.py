@@ -14,8 +14,9 @@ from pathlib import Path
 from muster.agent.events import Fault
 from muster.agent.reasons import Reason
 from muster.clients.ssh.config import write_config
-from muster.clients.ssh.shell import Shell, has_terminal
+from muster.clients.ssh.shell import Shell
 from muster.core import console, ownership
+from muster.core.console.screen import has_terminal
 from muster.core.errors import InfrastructureError, TryAgain
 from muster.core.ownership import Tags
 from muster.model.backend import Launch
@@ -98,7 +99,7 @@ class SlurmSite:
         if not (allocation := self._queue.pool(pool, at_most_old=0)) or allocation.state != "RUNNING":
             raise InfrastructureError(Reason.NODE_LOST, "Slurm has ended the allocation")
         self._queue.set_job(pool, launch.name, {**launch.tags, ownership.KEPT_UNTIL: str(until)})
-        # Only an operator may set a job's end, but its owner may lower its limit.
+        # A job's owner may lower its time limit, but not raise it.
         left = self._queue.run(f"squeue --noheader --jobs={allocation.id} --format=%L").partition("\n")[0]
         spare = seconds_in(left) - (until - time.time())
         if spare < 0:

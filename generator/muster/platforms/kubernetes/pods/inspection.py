@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from muster.clients.kube.client import Client
 from muster.clients.kube.execution import STDERR, STDOUT, Execution, execute
 from muster.clients.kube.resources import EVENTS, JOBS, NODES, PODS, Object
+from muster.core.console.screen import has_terminal
 from muster.core.errors import MusterError
 from muster.core.ownership import JOB
 from muster.platforms.kubernetes.pods.boot import LAYOUT
@@ -81,7 +82,7 @@ def _events(client: Client, job: str, names: set[str]) -> str:
 
 def enter(client: Client, pod: str, container: str, command: Sequence[str]) -> int:
     """Runs `command`, or a shell, in the ranks' environment, attached to this terminal. Returns its exit code."""
-    terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    terminal = has_terminal()
     script = ["sh", "-c", _ENTER, "muster", *command]
     with execute(client, pod, container, script, silence=None, terminal=terminal) as execution, _raw_mode(terminal):
         return _pass_through(execution, terminal)

@@ -19,6 +19,7 @@ from muster.agent.containers.docker import Docker
 from muster.agent.containers.engine import EngineError, first_engine
 from muster.agent.events import Fault, Notice
 from muster.agent.reasons import Reason
+from muster.core.console.screen import has_terminal
 from muster.core.errors import BadInput, InfrastructureError, Problem
 from muster.core.files import private_folder
 from muster.core.threads import in_background
@@ -105,7 +106,7 @@ class ContainerBackend(LocalBackend):
         if engine is None:
             raise BadInput(f"node {node} of job {launch.name} has no running container")
         argv = ["sh", "-c", boot.ENTER, str(boot.LAYOUT.rank_environment), *(command or boot.SOME_SHELL)]
-        return subprocess.call(engine.exec_command(name, argv, terminal=sys.stdin.isatty() and sys.stdout.isatty()))
+        return subprocess.call(engine.exec_command(name, argv, terminal=has_terminal()))
 
 
 def choose_engine(wanted: str) -> Docker:

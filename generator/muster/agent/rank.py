@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .events import Notice, RankCollected, RankEnded, RankObserved, RankStarted, TestReported, TestStarted
+from .events import Notice, RankCollected, RankEnded, RankObserved, RankStarted, TestReported, TestStarted, from_dict
 from .inspection import Inspector
 from .links import Link, Message
 from .preparation import python_of
@@ -158,7 +158,8 @@ class Rank:
         ours, theirs = socket.socketpair()
         self.channel = Link(ours)
         alone, root = self._context.spec.launcher == "none", str(self._context.root)
-        self.channel.send({"done": assignment.done, "starts_own_workers": alone, "root": root})
+        chosen = {"done": assignment.done, "session": assignment.session, "selection": self._context.spec.selection}
+        self.channel.send({**chosen, "rank": self.number, "starts_own_workers": alone, "root": root})
         self.channel.listen(self._hear_pytest)
         env["MUSTER_PYTEST_CHANNEL"] = str(theirs.fileno())
         env.setdefault("PYTHONHASHSEED", "0")  # sets of parameters must come out in one order on all ranks
@@ -178,6 +179,8 @@ class Rank:
             self._context.recorder.emit(TestReported(self.number, self.group, **message))
             if message["outcome"] == "failed":
                 self._tell({"type": "test-failed", "test": message["test"]})
+        elif kind == "event":
+            self._context.recorder.emit(from_dict({**message, "rank": self.number, "group": self.group}))
         elif kind == "notice":
             self._context.recorder.emit(Notice(**message))
         else:

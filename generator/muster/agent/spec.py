@@ -131,6 +131,12 @@ class Spec:
     silence_timeout: float | None = None
     test_timeout: float | None = None
     grace: float = 15
+    # The modules that are imported once for each rank, whose launches are then forked.
+    preload: list[str] = field(default_factory=list)
+    # What hooks/muster_selection.py chooses pytest's tests by.
+    selection: dict[str, Any] = field(default_factory=dict)
+    # The folder on the node in which the lane's cells share the downloads of pip and uv.
+    downloads: str | None = None
     # How long to stay after the end, so that files can be fetched. Creating the file `release` in the root ends it.
     linger: float = 600
 

@@ -24,6 +24,11 @@ MAX_NODES = 1000
 COMMAND_KEYS = ("run", "pytest", "pytest-each", "runner")
 
 _COUNT: Schema = {"type": "integer", "minimum": 1, "maximum": MAX_NODES}
+_MODULE: Schema = {
+    "type": "string",
+    "pattern": r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$",
+    "patternErrorMessage": "name one module as `import` would, and list several as [torch, lightning]",
+}
 _ARGUMENTS = (STRING, {"type": "array", "items": STRING})
 
 _CHECKOUT = {
@@ -104,6 +109,10 @@ JOB_KEYS: dict[str, Schema] = {
         {"type": "array", "items": WORDS, "minItems": 1},
     ),
     "pytest-args": either("More arguments for each launch of `pytest` or `pytest-each`.", *_ARGUMENTS),
+    "preload": listing(
+        "Modules, such as `torch`, that are imported once. Each fresh launch of pytest is then forked from there.",
+        _MODULE,
+    ),
     "runner": text("A shell script, run once on the runner with access to the cluster and the pool."),
     "working-directory": text(
         "The folder of the checkout in which the command starts. Other keys' scripts and paths stay at the root."
@@ -149,6 +158,11 @@ JOB_KEYS: dict[str, Schema] = {
     "grace": duration("How long the other ranks may go on after one has failed.", default="15s"),
     "infra-retries": integer("More tries after a failure of the infrastructure.", maximum=20, default=1),
     "test-retries": integer("More tries after a failed test. A later pass counts as flaky.", maximum=20, default=0),
+    "retry": {
+        "enum": ["job", "failed-tests"],
+        "default": "job",
+        "description": "What `test-retries` repeats: the whole job, or only those of pytest's tests that did not pass.",
+    },
     "keep": duration("Hold a failed job's nodes for this long."),
 }
 

@@ -26,6 +26,7 @@ _AS_WRITTEN = (
     "allow-no-tests",
     "infra-retries",
     "test-retries",
+    "retry",
 )
 _NOT_ONE_REQUIREMENT = re.compile(r"[\w.\[\]=<>~!*-]*[\w*\]] +[A-Za-z.-]")
 
@@ -82,6 +83,7 @@ def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
         shared=shared,
         options={key: keys[key] for key in POD_OPTIONS if key in keys},
         packages=tuple(keys.get("packages", ())),
+        preload=tuple(keys.get("preload", ())),
         outputs=(*_paths(keys.get("outputs", ()), source, "outputs"), *expect.wanted_outputs(expected)),
         junit=_paths(keys["junit"], source, "junit") if "junit" in keys else None,
         **{key.replace("-", "_"): value for key, value in given.items()},

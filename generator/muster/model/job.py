@@ -179,6 +179,7 @@ class Settings:
     outputs: tuple[str, ...] = ()
     expect: Mapping[str, Any] = field(default_factory=dict)
     allow_no_tests: bool = False
+    preload: tuple[str, ...] = ()
     # None: the usual file, if the job writes it.
     junit: tuple[str, ...] | None = None
     # {check: "required" or "off"}
@@ -194,6 +195,7 @@ class Settings:
     grace: float = 15
     infra_retries: int = 1
     test_retries: int = 0
+    retry: Literal["job", "failed-tests"] = "job"
     keep: float = 0
 
 

@@ -107,6 +107,7 @@ def agent_spec(cell: Cell, token: str, root: Path) -> Spec:
         silence_timeout=settings.silence_timeout,
         test_timeout=settings.test_timeout,
         grace=settings.grace,
+        preload=list(settings.preload) if has_pytest else [],
         linger=worst_case.FETCH_WAIT + settings.keep,
     )
     return job.workload.complete_spec(lone_node, job.nodes, cell.node_type.gpus)

@@ -6,6 +6,7 @@ Its hooks run while a test's mocks are in force. So it uses nothing from json, o
 from __future__ import annotations
 
 import fcntl
+import importlib
 import json
 import os
 import re
@@ -29,6 +30,7 @@ def pytest_addoption(parser: Any, pluginmanager: Any) -> None:
         agent = Agent(int(channel))
         results = Results(agent)
         pluginmanager.register(results, "muster-results")
+        pluginmanager.register(importlib.import_module("muster_selection").Selection(agent), "muster-selection")
         pluginmanager.register(Lockstep(agent, results), "muster-rank")
 
 
@@ -133,18 +135,6 @@ class Lockstep:
             self._notice("`--capture` in addopts was turned off, so that a killed rank's output is not lost")
         if getattr(config.option, "basetemp", None) and hasattr(config, "_tmp_path_factory"):
             _empty_basetemp(config)
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[Any]) -> Wrapper:
-        yield
-        done, remaining = self._agent.done.copy(), []
-        for item in items:
-            self._agent.note_rank_label(item)
-            test = self._agent.short(item.nodeid)
-            done[test] -= 1
-            if done[test] < 0:
-                remaining.append(item)
-        items[:] = remaining
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:

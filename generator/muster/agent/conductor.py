@@ -11,8 +11,9 @@ from collections.abc import Callable
 
 from .events import Event, Fault, Gathered, Launched, PeerLost
 from .links import Message, reserve_port
-from .pytest_rounds import PytestRound, Session
+from .pytest_rounds import PytestRound
 from .reasons import Reason
+from .retries import WATCHER, Retried, Tries
 from .rounds import ElasticRound, FixedRound, Participants, Round
 from .serving import Serving
 from .spec import Spec
@@ -25,10 +26,11 @@ class Conductor:
 
     def __init__(self, spec: Spec, emit: Callable[[Event], None], clock: Callable[[], float] = time.monotonic) -> None:
         self._spec, self._emit, self._clock = spec, emit, clock
-        self._participants = Participants(spec, emit, clock)
+        self._participants = Participants(spec, self._emit_of_round, clock)
         self._joined: dict[int, Tell] = {}
         self._addresses: dict[int, str] = {}
         self._created = self._last_output = self._clock()
+        # When enough nodes had come, or the latest retry began. `timeout` counts from here.
         self._gathered: float | None = None
         self._round: Round | None = None
         self._serving: Serving | None = None
@@ -36,7 +38,7 @@ class Conductor:
         self._ports: list[socket.socket] = []
         self._service_port: socket.socket | None = None
         self._groups = (f"launch-{number}" for number in itertools.count(1))
-        self._session = Session(0)
+        self._tries = Tries(len(spec.role().pytest or [None]), spec.test_retries)
         self._abandoned = False
         self._end_order: Message | None = None
 
@@ -83,6 +85,7 @@ class Conductor:
         elif self._serving and kind.startswith("service-"):
             self._serving.hear(node, message)
         elif self._round and (self._spec.elastic or message.get("group", self._round.group) == self._round.group):
+            self._tries.hear(message, in_test=bool(self._round.current_test()), stopping=self._round.stopping)
             self._round.hear(node, message)
 
     def tick(self) -> None:
@@ -108,11 +111,16 @@ class Conductor:
         else:
             self._start_round()
 
+    def _emit_of_round(self, event: Event) -> None:
+        if isinstance(event, Fault):
+            self._tries.give_up()  # no retry within this job could make it pass
+        self._emit(event)
+
     def _continue_after(self, ended: Round) -> None:
-        if isinstance(ended, PytestRound) and ended.needs_relaunch():
-            self._start_round()
-        elif self._session.index + 1 < len(self._spec.role().pytest or [None]):
-            self._session = Session(self._session.index + 1)
+        retries = self._tries.number
+        if (isinstance(ended, PytestRound) and ended.needs_relaunch()) or self._tries.advance():
+            if self._tries.number > retries:
+                self._gathered = self._clock()
             self._start_round()
         else:
             self._end(finished=True)
@@ -124,11 +132,16 @@ class Conductor:
 
     def _start_round(self) -> None:
         spec, group, sessions = self._spec, next(self._groups), self._spec.role().pytest
+        tries, session = self._tries, self._tries.session
+        tries.begin_launch()
         if spec.elastic:
             self._round = ElasticRound(self._participants, group)
         elif sessions:
-            self._round = PytestRound(self._participants, group, self._session)
-            self._emit(Launched(group, spec.world_size, shlex.join(sessions[self._session.index]), self._session.index))
+            self._round = PytestRound(self._participants, group, session)
+            label = shlex.join(sessions[session.index][len(WATCHER) if spec.test_retries else 0 :])
+            self._emit(Launched(group, spec.world_size, label, session.index))
+            if tries.number:
+                self._emit(Retried(group, tries.number, tries.why_all))
         else:
             self._round = FixedRound(self._participants, group)
             self._emit(Launched(group, spec.world_size))
@@ -143,8 +156,8 @@ class Conductor:
             "port": self._ports[0].getsockname()[1],
             "spare_port": self._ports[1].getsockname()[1],
             "store_port": self._ports[2].getsockname()[1],
-            "session": self._session.index,
-            "done": list(self._session.done),
+            "session": session.index,
+            "done": list(session.done),
             **(self._serving.order if self._serving else {}),
         }
         self._participants.tell_all(self._launch_order)

@@ -131,6 +131,8 @@ class Spec:
     silence_timeout: float | None = None
     test_timeout: float | None = None
     grace: float = 15
+    # How often node 0 may repeat pytest's failed tests. Each retry has a `timeout` of its own.
+    test_retries: int = 0
     # The modules that are imported once for each rank, whose launches are then forked.
     preload: list[str] = field(default_factory=list)
     # What hooks/muster_selection.py chooses pytest's tests by.

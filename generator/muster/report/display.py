@@ -38,6 +38,9 @@ def show_cell(result: CellResult, *, annotate: bool = True) -> None:
         _show_evidence(result)
         if checks:
             console.info(f"  Checks {checks}")
+    for test in [each for each in result.tests if each.flaky and each.text][:_MAX_TESTS_IN_FULL]:
+        console.info(f"  {styled('FLAKY', 'yellow')} {one_line(test.id)} - {one_line(test.message, 300)}")
+        console.info(_quoted(test.text))
     for remark in (*metrics.lines(result), *wording.remarks(result)):
         console.info(f"  {remark}")
     if result.verdict is not Outcome.PASSED and result.rehearse:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from muster.agent.threads import wait_until
 from muster.core import console
@@ -36,6 +36,8 @@ class LaneProgress:
     # The pool that the submission is pinned to.
     pool: str = ""
     earlier_tries: list[str] = field(default_factory=list)
+    # The tests that failed in the cell's earlier jobs, each as a TestResult's fields.
+    failed_tests: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     phase: str = "pool"
     phase_began: float = field(default_factory=time.time)

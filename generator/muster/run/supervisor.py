@@ -9,6 +9,7 @@ from collections.abc import Callable
 from muster.agent import events
 from muster.agent.events import Event, Fault
 from muster.agent.reasons import Outcome, Reason
+from muster.agent.retries import Retried
 from muster.core import console
 from muster.model.backend import Launch
 from muster.plan.worst_case import WIND_DOWN_SECONDS
@@ -16,6 +17,7 @@ from muster.run.mirror import Mirror
 from muster.verdict import blame
 from muster.verdict.evidence import Evidence
 from muster.verdict.judge import is_settled
+from muster.verdict.retries import retries_made
 
 # After the platform has reported a fault: how long the surviving nodes get to hand in their files.
 _SECONDS_FOR_SURVIVORS = 10
@@ -82,6 +84,9 @@ class Supervisor:
         elif isinstance(event, Fault) and event.gone and event.message not in self._told:
             self._told.add(event.message)
             console.info(event.message)
+        elif isinstance(event, Retried) and event.number > retries_made(self.evidence):
+            self._since.pop("job", None)  # each retry has a `timeout` of its own
+            console.notice(f"{self._launch.cell.id}: repeating what did not pass, on the same nodes")
         self.evidence.add(event)
 
     def _phase_reached(self) -> str:

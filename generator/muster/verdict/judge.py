@@ -7,6 +7,7 @@ from dataclasses import replace
 from muster.agent import events
 from muster.agent.events import RankEnded
 from muster.agent.reasons import Outcome, Reason
+from muster.agent.retries import Retried
 from muster.model.result import ADJUSTABLE, Check, Metric, TestResult
 from muster.verdict import blame
 from muster.verdict.conditions import Conditions
@@ -44,7 +45,7 @@ def judge(evidence: Evidence) -> Verdict:
         fault, ranks, notes = containers.fault(), containers.check(), containers.notes()
     else:
         fault = _interruption(evidence) or _failure(evidence, tests)
-        ranks, notes = check_ranks(evidence), []
+        ranks, notes = check_ranks(evidence, tests.made_good), []
         tests = replace(tests, results=tests.results + _broken_sessions(evidence, tests))
     found = {"ranks": ranks, "tests": check_tests(evidence, tests), "expect": _check_expect(evidence)}
     found |= conditions.findings()
@@ -59,7 +60,7 @@ def judge(evidence: Evidence) -> Verdict:
     cause = fault or next(iter(objections), ranks.cause)
     return Verdict(
         cause,
-        containers.results(cause) if evidence.job.has_controller else rank_results(evidence, cause),
+        containers.results(cause) if evidence.job.has_controller else rank_results(evidence, cause, tests.made_good),
         tests.results,
         _notes(evidence, cause, tests, notes),
         {name: Check(each.state, each.cause.message) for name, each in findings.items()},
@@ -109,7 +110,11 @@ def _notes(evidence: Evidence, cause: Cause, tests: JudgedTests, more: list[str]
     notes += [f"node {end.node}: {gap}" for end in evidence.all(events.NodeEnded) for gap in end.gaps]
     if tests.not_run:
         notes.append(f"{len(tests.not_run)} collected test(s) did not run")
-    notes += [f"{test.id} passed only when it was run again: {test.message}" for test in tests.results if test.flaky]
+    for test in (each for each in tests.results if each.flaky):
+        notes.append(f"{test.id} passed only when it was run again: " + test.message.partition("\n")[0])
+    notes += tests.notes
+    if cause.reason is Reason.EXPECTATION and evidence.all(Retried):
+        notes.append("the logs that `expect` reads also hold the tries that failed")
     if cause.reason is Reason.OK:
         notes += unchecked_tests(evidence)
     if evidence.all(events.RankStarted) and (missing := evidence.started - evidence.collected):
@@ -161,6 +166,8 @@ def _failure(evidence: Evidence, tests: JudgedTests) -> Cause | None:
         return Cause(Reason.SERVICE, of_service[0].message, _last_lines_of_services(evidence, of_service[0].node))
     if evidence.job.pytest and tests.failures:
         return cause_of_failures(tests.failures)
+    if tests.unexplained:
+        return tests.unexplained[0]
     by_ranks = [cause for group in _groups(evidence, tests) if (cause := _failure_of_group(evidence, group))]
     own = [cause for cause in by_ranks if cause.at_fault and cause.reason is not Reason.EARLY_EXIT]
     if differ := [fault for fault in faults if fault.reason is Reason.TESTS_DIFFER]:
@@ -176,15 +183,17 @@ def _failure(evidence: Evidence, tests: JudgedTests) -> Cause | None:
 
 
 def _groups(evidence: Evidence, tests: JudgedTests) -> list[str]:
-    """Returns the groups of ranks in order of time, less those whose end a failed test accounts for."""
+    """Returns the groups of ranks in order of time, less those whose end a failed test or a retry accounts for."""
     starts = sorted(evidence.all(events.RankStarted), key=lambda each: each.time if evidence.job.elastic else 0)
-    return [group for group in dict.fromkeys(each.group for each in starts) if group not in tests.groups_with_failures]
+    explained = tests.groups_with_failures | tests.made_good
+    return [group for group in dict.fromkeys(each.group for each in starts) if group not in explained]
 
 
 def _failure_of_group(evidence: Evidence, group: str) -> Cause | None:
     ranks = [each for each in evidence.all(RankEnded) if each.group == group]
     if evidence.job.pytest and ranks and all(each.exit_code == PYTEST_FOUND_NOTHING for each in ranks):
-        if evidence.job.allow_no_tests:
+        # In a retry, the tests that were to be repeated have the blame.
+        if evidence.job.allow_no_tests or any(each.group == group for each in evidence.all(Retried)):
             return None
         message = f"no tests collected by `pytest {_label(evidence, group)}`; set `allow-no-tests` if that is as meant"
         return Cause(Reason.NO_TESTS, message, group=group)

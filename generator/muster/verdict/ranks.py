@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from muster.agent import events
@@ -13,10 +14,11 @@ from muster.verdict.evidence import Evidence
 from muster.verdict.findings import Cause, Finding
 
 
-def check_ranks(evidence: Evidence) -> Finding:
+def check_ranks(evidence: Evidence, made_good: Collection[str]) -> Finding:
     """Makes the `ranks` check.
 
-    It is proven if every rank was seen to start and to end well, and its node to hand in its files.
+    It is proven if every rank was seen to start and to end well, and its node to hand in its files. The ranks of
+    a group that a retry has `made_good` may have failed.
     """
     job, starts = evidence.job, evidence.deciding_ranks()
     if job.elastic:
@@ -27,16 +29,19 @@ def check_ranks(evidence: Evidence) -> Finding:
         complete = (
             {each.session for each in launches} == set(range(job.sessions))
             and {each.group for each in starts} == {each.group for each in launches}
-            and all(evidence.all_passed(each.group, each.world_size) for each in launches)
+            and all(each.group in made_good or evidence.all_passed(each.group, each.world_size) for each in launches)
         )
         group = launches[-1].group if complete else None
         nodes = set(range(job.nodes))
-    not_passed = {each.rank for each in evidence.all(RankEnded) if each.exit_code or each.stopped}
+    ends = (each for each in evidence.all(RankEnded) if each.group not in made_good)
+    not_passed = {each.rank for each in ends if each.exit_code or each.stopped}
     if group is None and not_passed:
-        if stops := [each for each in evidence.all(events.GroupStopped) if each.reason is Reason.TEST_FAILED]:
+        stops = [each for each in evidence.all(events.GroupStopped) if each.group not in made_good]
+        if stops := [each for each in stops if each.reason is Reason.TEST_FAILED]:
             return Finding.failed(Reason.EXIT_CODE, f"{blame.named(not_passed)} had to be stopped: {stops[0].message}")
         return Finding.failed(Reason.NO_EVIDENCE, f"{blame.named(not_passed)} failed or had to be stopped")
-    if broke := next(filter(None, (evidence.break_of(each.group) for each in starts)), None):
+    groups = dict.fromkeys(each.group for each in starts if each.group not in made_good)
+    if broke := next(filter(None, map(evidence.break_of, groups)), None):
         return Finding.failed(Reason.LAUNCHER, broke.message)
     if missing := nodes - (evidence.collected & {each.node for each in evidence.all(events.NodeEnded)}):
         return Finding.unproven(f"the results of {blame.named(missing, 'node')} did not arrive", Reason.NO_EVIDENCE)
@@ -104,15 +109,16 @@ def _failure_of_ranks(evidence: Evidence, group: str) -> Cause | None:
     return Cause(Reason.EXIT_CODE, message, of_the_others, group=group)
 
 
-def rank_results(evidence: Evidence, cause: Cause) -> list[RankResult]:
+def rank_results(evidence: Evidence, cause: Cause, made_good: Collection[str]) -> list[RankResult]:
     """Returns a result for each rank of one launch.
 
-    That is the launch that the verdict is about, or else the first in which anything failed, or else the last.
+    That is the launch that the verdict is about, or else the first with a failure that stands, or else the last.
     """
     starts, ends = evidence.all(events.RankStarted), evidence.all(RankEnded)
     if not starts:
         return []
-    failed_groups = [] if evidence.job.elastic else [each.group for each in ends if each.exit_code != 0]
+    failed_groups = set() if evidence.job.elastic else {each.group for each in ends if each.exit_code != 0}
+    failed_groups.difference_update(made_good)
     in_order = [each.group for each in evidence.all(events.Launched) if each.group in failed_groups]
     group = cause.group or (in_order[0] if in_order else max(starts, key=lambda each: each.time).group)
     ended = {each.rank: each for each in ends if each.group == group}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,14 @@ from muster.model.result import TestResult
 from muster.verdict import blame
 from muster.verdict.evidence import Evidence
 from muster.verdict.findings import Cause, Finding
+from muster.verdict.retries import (
+    TestInLaunch,
+    after_earlier_jobs,
+    judged_failures,
+    merge_tries,
+    retries_made,
+    worst_of,
+)
 
 _ALLOW = "set `allow-no-tests` if that is as meant"
 _WORST_FIRST = ("failed", "passed", "skipped")
@@ -47,11 +56,24 @@ class JudgedTests:
     failures: list[TestResult]
     groups_with_failures: set[str]
     not_run: list[str]
+    # As in `Retries`.
+    made_good: set[str] = field(default_factory=set)
+    unexplained: list[Cause] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def judge_tests(evidence: Evidence) -> JudgedTests:
     """Returns one result for each test, from the ranks' own reports or else from the job's JUnit files."""
-    return _reported_by_ranks(evidence) if evidence.job.pytest else _read_from_junit(evidence)
+    tests = _reported_by_ranks(evidence) if evidence.job.pytest else _read_from_junit(evidence)
+    results, notes = after_earlier_jobs(evidence, tests.results)
+    return replace(tests, results=results, notes=tests.notes + notes)
+
+
+def failures_to_remember(evidence: Evidence, *, with_last_try: bool) -> list[TestResult]:
+    """Returns the failures of tests in a job that is to be followed by another."""
+    if evidence.job.pytest:
+        return judged_failures(evidence, _tests_in_launches(evidence), with_last_try=with_last_try)
+    return _read_from_junit(evidence).failures if with_last_try else []
 
 
 def cause_of_failures(failures: list[TestResult]) -> Cause:
@@ -71,7 +93,7 @@ def check_tests(evidence: Evidence, tests: JudgedTests) -> Finding | None:
         return None
     if failed := [test for test in tests.results if test.outcome == "failed"]:
         return Finding("failed", cause_of_failures(failed))
-    gap = _unheard_ranks(evidence) if job.pytest else _unwritten_report(evidence) or _unread_files(evidence)
+    gap = _unheard_ranks(evidence, tests) if job.pytest else _unwritten_report(evidence) or _unread_files(evidence)
     if gap:
         return Finding("unproven", gap)
     passed = sum(test.outcome == "passed" for test in tests.results)
@@ -85,7 +107,7 @@ def check_tests(evidence: Evidence, tests: JudgedTests) -> Finding | None:
         missing = f"{what if tests.results else 'no tests collected'}; {_ALLOW}"
     else:
         missing = f"the job's JUnit files hold {'only skipped tests' if tests.results else 'no test'}; {_ALLOW}"
-    if job.allow_no_tests:
+    if job.allow_no_tests and not (tests.not_run and retries_made(evidence)):
         return Finding("off", Cause(Reason.OK, f"{missing.removesuffix(f'; {_ALLOW}')}; `allow-no-tests` accepts that"))
     return Finding.unproven(missing, Reason.NO_TESTS)
 
@@ -101,10 +123,10 @@ def unchecked_tests(evidence: Evidence) -> list[str]:
     return [f"pytest ran on {blame.named(silent, 'node')} and left no JUnit file, so only its exit code counts{advice}"]
 
 
-def _unheard_ranks(evidence: Evidence) -> Cause | None:
+def _unheard_ranks(evidence: Evidence, tests: JudgedTests) -> Cause | None:
     """Returns why it is not known that all ranks collected the same tests, or None if it is."""
     compared = {each.group for each in evidence.all(events.TestsCollected)}
-    for launch in evidence.all(events.Launched):
+    for launch in (each for each in evidence.all(events.Launched) if each.group not in tests.made_good):
         heard = {each.rank for each in evidence.all(events.RankCollected) if each.group == launch.group}
         silent = tuple(rank for rank in range(launch.world_size) if rank not in heard)
         if heard and silent:
@@ -195,36 +217,66 @@ def _distinct(properties: Iterable[list[list[str]]]) -> list[list[str]]:
 
 
 def _reported_by_ranks(evidence: Evidence) -> JudgedTests:
-    runs: dict[tuple[str, str], _TestRun] = {}
+    tests = _tests_in_launches(evidence)
+    merged = merge_tries(evidence, tests)
+    by_id: dict[str, list[TestResult]] = {}
+    for result in merged.results:
+        by_id.setdefault(result.id, []).append(result)  # `pytest-each` can name a test twice
+    collected = (test for each in evidence.all(events.TestsCollected) for test in each.tests)
+    return JudgedTests(
+        [worst_of(each) for each in by_id.values()],
+        [each.result for each in merged.standing_failures if each.own_failure],
+        {each.group for each in tests if each.result.outcome == "failed"},
+        list(dict.fromkeys(test for test in collected if test not in by_id)),
+        merged.made_good,
+        merged.unexplained,
+        merged.notes,
+    )
+
+
+def _tests_in_launches(evidence: Evidence) -> list[TestInLaunch]:
+    """Judges each test in each launch that it ran in."""
+    starts: dict[tuple[str, str], list[TestStarted]] = defaultdict(list)
+    reports: dict[tuple[str, str], list[TestReported]] = defaultdict(list)
     for start in evidence.all(TestStarted):
-        runs.setdefault((start.group, start.test), _TestRun(start.test, start.group)).started[start.rank] = start
+        starts[start.group, start.test].append(start)
     for report in evidence.all(TestReported):
-        run = runs.setdefault((report.group, report.test), _TestRun(report.test, report.group))
-        by_rank = run.reruns if report.outcome == "rerun" else run.reports
-        by_rank.setdefault(report.rank, []).append(report)
+        reports[report.group, report.test].append(report)
     ended = {(each.group, each.rank): each for each in evidence.all(RankEnded)}
     stops = {(each.group, each.test): each for each in evidence.all(GroupStopped)}
-    sizes = {each.group: each.world_size for each in evidence.all(events.Launched)}
+    worlds = {each.group: set(range(each.world_size)) for each in evidence.all(events.Launched)}
     ended_the_job = {fault.message for fault in evidence.all(events.Fault)}
+    collected = {(each.group, test) for each in evidence.all(events.TestsCollected) for test in each.tests}
 
-    collected = {(each.group, test): None for each in evidence.all(events.TestsCollected) for test in each.tests}
-    results: dict[str, TestResult] = {}
-    failures, groups = [], set()
-    for key, run in runs.items():
-        ranks = range(sizes.get(run.group, 0)) if run.started or key in collected else run.reports
-        stop = stops.get(key)
-        ends = {rank: ended.get((run.group, rank)) for rank in {*ranks, *run.started}}
-        result = _judge(run, ends, stop, evidence.break_of(run.group))
-        if result.outcome == "failed":
-            groups.add(run.group)
-            if not (stop and stop.message in ended_the_job) or _own_failures(run):
-                failures.append(result)
-        if run.test not in results or results[run.test].outcome != "failed":
-            earlier = results.get(run.test)
-            # `pytest-each` can name a test twice, and a skip must not hide that it has passed.
-            results[run.test] = earlier if earlier and result.outcome == "skipped" else result
-    not_run = list(dict.fromkeys(test for _, test in collected if test not in results))
-    return JudgedTests(list(results.values()), failures, groups, not_run)
+    tests = []
+    for key in [*starts, *(each for each in reports if each not in starts)]:
+        group, stop = key[0], stops.get(key)
+        if not stop and (passed := _plain_pass(starts[key], reports[key], worlds.get(group))):
+            tests.append(TestInLaunch(group, passed))
+            continue
+        run = _TestRun(key[1], group, {each.rank: each for each in starts[key]})
+        for report in reports[key]:
+            (run.reruns if report.outcome == "rerun" else run.reports).setdefault(report.rank, []).append(report)
+        is_test = bool(run.started) or key in collected
+        ranks = worlds.get(group, ()) if is_test else run.reports
+        ends = {rank: ended.get((group, rank)) for rank in {*ranks, *run.started}}
+        result = _judge(run, ends, stop, evidence.break_of(group))
+        own = result.outcome == "failed" and bool(not (stop and stop.message in ended_the_job) or _own_failures(run))
+        skipped_on = frozenset(each.rank for each in reports[key] if each.outcome == "skipped")
+        tests.append(TestInLaunch(group, result, own, skipped_on, of_collection=not is_test))
+    return tests
+
+
+def _plain_pass(starts: list[TestStarted], reports: list[TestReported], world: set[int] | None) -> TestResult | None:
+    """Returns the result of a test that every rank passed at once, as nearly all do, and else None."""
+    if {each.outcome for each in reports} != {"passed"}:
+        return None
+    if not {each.rank for each in starts} == {each.rank for each in reports} == world:
+        return None
+    first, seconds = starts[0], max([each.seconds for each in reports])
+    described = sorted([each for each in reports if each.properties], key=lambda each: each.rank)
+    properties = _distinct(each.properties for each in described) if described else []
+    return TestResult(first.test, "passed", seconds, file=first.file, line=first.line, properties=properties)
 
 
 def _own_failures(run: _TestRun) -> dict[int, TestReported]:

@@ -9,6 +9,7 @@ from muster.run.baselines import look_up
 from muster.run.lane import LaneRun, runs_on_runner
 from muster.run.launches import check_secrets, proof_required, with_variables
 from muster.run.mirror import Mirror
+from muster.run.retries import launch_with_retries, unused_retry_key
 from muster.run.steps.create_pool import await_pool
 
 
@@ -28,12 +29,12 @@ def launch_job(run: LaneRun) -> None:
     payload = run.payload_for(cell)
     if runs_on_runner(cell):
         await_pool(run)
-    launch = run.launch_of(cell)
+    launch = launch_with_retries(run, cell)
     if runs_on_runner(cell):
         variables = with_retries(lambda: run.access.environment(run.placement, launch.folder))
         launch = with_variables(launch, {"MUSTER_POOL_NODES": str(cell.job.nodes.max), **variables})
     if not progress.earlier_tries:
-        for note in cell.job.notes:
+        for note in [*cell.job.notes, *unused_retry_key(cell)]:
             console.notice(note)
 
     around_lanes.renew_registry_logins(run.lane, run.provider, run.state.context, run.owner)

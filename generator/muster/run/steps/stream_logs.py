@@ -6,8 +6,10 @@ import contextlib
 import errno
 import math
 import shlex
+import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from muster.agent import events
 from muster.agent.reasons import Outcome, Reason
@@ -20,6 +22,7 @@ from muster.model.plan import Cell
 from muster.model.result import CellResult
 from muster.report.coverage.printed import decode_printed
 from muster.report.display import show_cell
+from muster.run import retries
 from muster.run.deletion.by_tags import delete_job
 from muster.run.lane import LaneRun
 from muster.run.mirror import LiveLogs, Mirror
@@ -33,8 +36,6 @@ from muster.verdict.findings import Verdict
 from muster.verdict.judge import judge
 from muster.verdict.junit import read_gathered
 
-# Failures that another try would only repeat.
-_SAME_NEXT_TIME = (Reason.VERSION_MISMATCH, Reason.NO_TESTS, Reason.WRONG_CODE, Reason.RANKS_APART, Reason.UNPROVEN)
 # What a job makes in this time is as quickly removed.
 _SECONDS_OF_FEW_FILES = 2
 
@@ -88,19 +89,27 @@ def _run_to_result(run: LaneRun, cell: Cell) -> tuple[CellResult, str, bool]:
             verdict = _conclude(run, cell, mirror, evidence)
             reason = verdict.cause.reason
             unfit = reason is Reason.NODE_LOST or _lost_or_stuck(evidence)
-            if _lacks_a_baseline(verdict) or not _deserves_retry(cell, reason, progress.earlier_tries):
+            earlier = retries.tries_before_the_last(progress, evidence)
+            if not retries.deserves_another_job(cell, verdict, earlier):
                 verdict = _keep_if_asked(run, cell, verdict)
+                progress.earlier_tries = earlier
                 return record(run, cell, verdict, evidence), job, unfit
             console.warning(f"{cell.id}: {verdict.cause.message} ({reason}); trying again")
-            progress.earlier_tries.append(str(reason))
-            earlier = folder / "earlier-tries" / str(len(progress.earlier_tries))
-            earlier.mkdir(parents=True)
-            for each in [each for each in folder.iterdir() if each != earlier.parent]:
-                each.rename(earlier / each.name)
+            retries.book_failed_job(progress, verdict, evidence)
+            _set_aside(folder, len(progress.earlier_tries))
             progress.enter("pool")
             _make_room_for_next_job(run, cell, job, unfit)
         progress.submission, progress.submitted = progress.submission + 1, False
         run.state.save()
+
+
+def _set_aside(folder: Path, number: int) -> None:
+    """Moves the files of a job that ended with this try out of the next one's way."""
+    earlier = folder / "earlier-tries" / str(number)
+    shutil.rmtree(earlier, ignore_errors=True)  # of a muster that was killed before it could go on
+    earlier.mkdir(parents=True)
+    for each in [each for each in folder.iterdir() if each != earlier.parent]:
+        each.rename(earlier / each.name)
 
 
 def _watch(run: LaneRun, cell: Cell) -> tuple[Mirror, Evidence] | None:
@@ -108,7 +117,7 @@ def _watch(run: LaneRun, cell: Cell) -> tuple[Mirror, Evidence] | None:
 
     Returns None if the pool was exchanged, since the job's nodes will never come.
     """
-    launch, progress = run.launch_of(cell), run.state.progress
+    launch, progress = retries.launch_with_retries(run, cell), run.state.progress
 
     def enter(phase: str) -> None:
         progress.enter(phase)
@@ -144,6 +153,7 @@ def _conclude(run: LaneRun, cell: Cell, mirror: Mirror, evidence: Evidence) -> V
     if settings.expect:
         baselines = (run.state.baselines or {}).get(cell.id)
         evidence.add(compare(settings.expect, evidence, mirror.nodes(), baselines))
+    evidence.add(retries.earlier_failures(cell, run.state.progress))
     verdict = judge(evidence)
     folder.mkdir(parents=True, exist_ok=True)
     notes = save_files(mirror, evidence, folder)
@@ -161,20 +171,6 @@ def _conclude(run: LaneRun, cell: Cell, mirror: Mirror, evidence: Evidence) -> V
 def _lost_or_stuck(evidence: Evidence) -> bool:
     lost = any(fault.reason is Reason.NODE_LOST for fault in evidence.all(events.Fault))
     return lost or any(end.stuck for end in evidence.all(events.NodeEnded))
-
-
-def _lacks_a_baseline(verdict: Verdict) -> bool:
-    """Says whether the job is fit to be recorded, and no other try could pass until it has been."""
-    return verdict.only_baselines and any(each.state == "unproven" for each in verdict.metrics.values())
-
-
-def _deserves_retry(cell: Cell, reason: Reason, earlier: list[str]) -> bool:
-    settings = cell.job.settings
-    infrastructure = sum(Reason(each).may_pass_on_retry for each in earlier)
-    if reason.may_pass_on_retry:
-        return infrastructure < settings.infra_retries
-    own_failure = reason.outcome in (Outcome.FAILED, Outcome.TIMED_OUT) and reason not in _SAME_NEXT_TIME
-    return own_failure and len(earlier) - infrastructure < settings.test_retries
 
 
 def _make_room_for_next_job(run: LaneRun, cell: Cell, job: str, unfit: bool) -> None:

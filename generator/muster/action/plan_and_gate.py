@@ -28,6 +28,7 @@ from muster.plan.worst_case import MAX_LANE_SECONDS, check_budget, lane_seconds,
 from muster.report.discovery import StoredCell, find_results
 from muster.report.publishing import red_if_stopped, report_artifacts, without_result
 from muster.run.results import with_cleanup
+from muster.run.selection import read_durations
 from muster.workflows.forks import check_open_to_forks
 from muster.workflows.github import NO_RUN
 from muster.workflows.runners import LaneRunners
@@ -82,6 +83,7 @@ def plan(inputs: Inputs) -> int:
     check_budget(config, lanes)
     add_extras(extras_to_check(lanes))
     check_jobs(lanes)
+    read_durations(config.root, _cells(lanes))
 
     for lane in lanes:
         console.info(f"{lane.id}: {', '.join(cell.id for cell in lane.cells)}")

@@ -449,6 +449,25 @@ class RankCollected(Event):
 
 
 @dataclass(frozen=True)
+class ShardChosen(Event):
+    """Rank 0 has collected these tests for all shards, and the `assigned` ones are its own shard's."""
+
+    rank: int
+    group: str
+    collected: list[str]
+    assigned: list[str]
+
+
+@dataclass(frozen=True)
+class NamedTestsFound(Event):
+    """Rank 0 has collected a test for each of these ids of `--test`."""
+
+    rank: int
+    group: str
+    names: list[str]
+
+
+@dataclass(frozen=True)
 class TestsCollected(Event):
     """All ranks of a group have collected these tests, in this order."""
 

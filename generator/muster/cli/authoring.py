@@ -53,6 +53,7 @@ def plan_command(selection: Selection, inputs: dict[str, str], as_json: bool) ->
     from muster.plan.checking import check_jobs
     from muster.plan.lanes import plan_lanes
     from muster.plan.worst_case import check_budget
+    from muster.run.selection import read_durations
     from muster.workflows.forks import check_open_to_forks
 
     config = load_config(Path.cwd())
@@ -60,6 +61,7 @@ def plan_command(selection: Selection, inputs: dict[str, str], as_json: bool) ->
     check_jobs(lanes)
     cells = [cell for lane in lanes for cell in lane.cells]
     check_open_to_forks(config, cells)
+    read_durations(config.root, cells)
     warn_of_unmatched_paths(config, cells)
     if as_json:
         console.data(json.dumps(showing.as_json(config, lanes), indent=2))

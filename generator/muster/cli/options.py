@@ -11,7 +11,9 @@ import click
 
 Command = Callable[..., None]
 
-partial = click.option("--partial", is_flag=True, help="These are only some of the cells: do not apply `fail-under`.")
+partial = click.option(
+    "--partial", is_flag=True, help="These are only some of the cells or shards: do not apply `fail-under`."
+)
 
 
 def pairs(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[tuple[str, str]]:

@@ -67,6 +67,8 @@ def plan_earlier_run(
             # --run names all of a run, of which several lanes may be under way.
             whole = Selection(suites.pop() if len(suites) == 1 else None, local=local, container=container)
             selection = whole if run and len({each.selection.lane for each in stored}) > 1 else newest.selection
+        # Its cells were not split into shards, so they have other lanes.
+        selection = replace(selection, tests=newest.selection.tests)
     context = replace(context, run=run or context.run, repo=repo or context.repo)
     if deleting:
         lanes = lanes_for_deleting(config.root, selection, context, begun=bool(stored and selection.lane))

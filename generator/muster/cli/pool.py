@@ -34,6 +34,7 @@ def create(selection: Selection, inputs: dict[str, str], no_wait: bool, out: Pat
     from muster.run.lane import musters_own_paths
     from muster.run.preflight import check_offline, warn_of_missing_includes
     from muster.run.results import claim_cells
+    from muster.run.selection import keep_durations, read_durations
     from muster.run.state import state_root
     from muster.run.steps.create_pool import create_pool, open_lane
 
@@ -47,10 +48,12 @@ def create(selection: Selection, inputs: dict[str, str], no_wait: bool, out: Pat
                 f"a pool serves one lane, and {len(plan.lanes)} are selected ({names}). Add --lane or --only"
             )
         check_offline(plan.config, plan.lanes, plan.context, states, out)
+        durations = read_durations(root, plan.lanes[0].cells)
     warn_of_missing_includes(root, plan.lanes[0].cells)
     source = source_digest(root, musters_own_paths(out, states))
     claim_cells(out, plan.lanes[0].cells, plan.context, source)
     run = open_lane(plan.config, plan.lanes[0], selection, plan.context, states, out, source)
+    keep_durations(durations, run.state.folder)
     with lane_step(run):
         create_pool(run, wait=not no_wait)
     console.info(f"run {plan.context.run}, lane {run.lane.id}")

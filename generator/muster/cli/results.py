@@ -108,12 +108,13 @@ def report_command(folders: tuple[Path, ...], planned: list[str] | None, out: Pa
     multiple=True,
     metavar="NAME=VALUE",
     callback=options.pairs,
-    help="A suite's input, as the run had it. Needed only where it chooses the baselines file.",
+    help="A suite's input, as the run had it. Needed only where it chooses the file to write.",
 )
 def record_command(folders: tuple[Path, ...], inputs: list[tuple[str, str]]) -> None:
-    """Write the baselines of `expect.metrics` from a run's results.
+    """Write the tests' `durations` and the baselines of `expect.metrics` from a run's results.
 
-    Takes each cell that passed, or that only its baselines kept from passing. Other cells keep their entries.
+    Takes the time of each test that did not fail, and the metrics of each cell that passed, or that only its baselines
+    kept from passing. Other tests and cells keep their entries.
     Exits with 1 if a cell of the results could not be recorded.
     """
     from muster.config.load import load_config

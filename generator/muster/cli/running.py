@@ -14,25 +14,47 @@ if TYPE_CHECKING:
     from muster.model.plan import Selection
 
 
+def _test_ids(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(each.strip() for each in values):
+        raise click.BadParameter("it is empty; give an id such as tests/test_a.py::test_b")
+    return values
+
+
 @click.command("run")
 @options.selecting
+@click.option(
+    "--test",
+    "tests",
+    multiple=True,
+    metavar="ID",
+    callback=_test_ids,
+    help="Only this test of pytest, or those in this file or class. The cell is then not split into shards.",
+)
 @click.option(
     "--parallel",
     metavar="N",
     type=click.IntRange(min=1),
-    help="Lanes at once.  [default: the suite's max-parallel; 1 without that, and with --local]",
+    help="Lanes at once.  [default: the suite's max-parallel, else its shards; 1 with --local]",
 )
 @options.out
 @options.state
 def run_command(
-    selection: Selection, inputs: dict[str, str], parallel: int | None, out: Path | None, state: Path | None
+    selection: Selection,
+    inputs: dict[str, str],
+    tests: tuple[str, ...],
+    parallel: int | None,
+    out: Path | None,
+    state: Path | None,
 ) -> None:
     """Create the nodes, run the jobs, delete the nodes and report."""
+    from dataclasses import replace
+
     from muster.cli.planning import plan_new_run
     from muster.report.publishing import red_if_stopped
     from muster.run.state import state_root
     from muster.run.steps.in_sequence import run_lanes
 
+    selection = replace(selection, tests=tests)
     with red_if_stopped(options.root_and_results(out)[1]):
         plan = plan_new_run(selection, inputs, out)
     states = state_root(plan.config.root, state)

@@ -113,6 +113,10 @@ JOB_KEYS: dict[str, Schema] = {
         "Modules, such as `torch`, that are imported once. Each fresh launch of pytest is then forked from there.",
         _MODULE,
     ),
+    "durations": text(
+        "A file of test durations in pytest-split's format, by which the suite's `shards` are balanced. "
+        "`muster record` writes it."
+    ),
     "runner": text("A shell script, run once on the runner with access to the cluster and the pool."),
     "working-directory": text(
         "The folder of the checkout in which the command starts. Other keys' scripts and paths stay at the root."

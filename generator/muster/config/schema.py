@@ -203,6 +203,12 @@ SUITE = record(
             record("An input.", _INPUT),
             propertyNames=IDENTIFIER,
         ),
+        "shards": integer(
+            "Split each `pytest` or `pytest-each` cell into this many, which run side by side.",
+            minimum=1,
+            maximum=256,
+            default=1,
+        ),
         "max-parallel": integer("The most lanes that run at once.", minimum=1),
         "reuse": flag("Run cells that need the same nodes in turn on one pool."),
         "paths": listing(

@@ -108,6 +108,7 @@ def build_suite(name: str, keys: Mapping[str, Any], matrix: Matrix, place: Place
         matrix=matrix,
         triggers=_triggers(keys.get("on", {})),
         inputs={name: _input(each) for name, each in keys.get("inputs", {}).items()},
+        shards=keys.get("shards", 1),
         max_parallel=keys.get("max-parallel"),
         paths=tuple(keys["paths"]) if "paths" in keys else None,
         reuse=keys.get("reuse", False),

@@ -45,7 +45,7 @@ def conflicting_keys(source: Map, own: Map, *, has_file: bool) -> Iterator[Probl
     elif "restarts" in own:
         message = "only an elastic job restarts; write `nodes: {min: 2, max: 4}`, or use `test-retries`"
         yield Problem(message, locate(source, "restarts"))
-    for key in ("pytest-args", "test-timeout", "preload"):
+    for key in ("pytest-args", "test-timeout", "preload", "durations"):
         if key in own and commands and not runs_pytest:
             yield Problem(f"applies to `pytest` and `pytest-each`, not to `{commands[0]}`", locate(source, key))
     if runs_pytest and own.get("junit"):

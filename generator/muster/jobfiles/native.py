@@ -90,6 +90,7 @@ def _workload(folder: _Folder, keys: Mapping[str, Any], source: Map, nodes: Node
         mpi_args=_mpi_args(keys, source),
         serve=keys.get("serve"),
         ready=keys.get("ready"),
+        entries=tuple(tests),
     )
 
 

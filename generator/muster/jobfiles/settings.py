@@ -84,6 +84,7 @@ def read_settings(keys: Mapping[str, Any], source: Map) -> Settings:
         options={key: keys[key] for key in POD_OPTIONS if key in keys},
         packages=tuple(keys.get("packages", ())),
         preload=tuple(keys.get("preload", ())),
+        durations=normalise(keys["durations"], locate(source, "durations")) if "durations" in keys else None,
         outputs=(*_paths(keys.get("outputs", ()), source, "outputs"), *expect.wanted_outputs(expected)),
         junit=_paths(keys["junit"], source, "junit") if "junit" in keys else None,
         **{key.replace("-", "_"): value for key, value in given.items()},

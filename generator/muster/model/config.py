@@ -123,6 +123,7 @@ class Suite:
     matrix: Matrix = field(default_factory=Matrix)
     triggers: Triggers = field(default_factory=Triggers)
     inputs: Mapping[str, Input] = field(default_factory=dict)
+    shards: int = 1
     max_parallel: int | None = None
     paths: tuple[str, ...] | None = None
     reuse: bool = False

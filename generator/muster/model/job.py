@@ -53,6 +53,10 @@ class Workload:
         """Returns the scripts that run beside those commands, at the root of the checkout."""
         return ()
 
+    def pytest_entries(self) -> tuple[str, ...]:
+        """Returns the entries of `pytest-each`, in the order of their launches."""
+        return ()
+
     def main_image(self) -> str | None:
         """Returns the image that the job's `image` key names."""
         return None
@@ -85,6 +89,7 @@ class AgentJob(Workload):
     # Scripts. With a service on every node, only node 0 runs its role.
     serve: str | None = None
     ready: str | None = None
+    entries: tuple[str, ...] = ()
 
     def agent_roles(self) -> tuple[Role, ...]:
         return self.roles
@@ -107,6 +112,9 @@ class AgentJob(Workload):
 
     def side_scripts(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.serve, self.ready)))
+
+    def pytest_entries(self) -> tuple[str, ...]:
+        return self.entries
 
     def main_image(self) -> str | None:
         return self.image
@@ -180,6 +188,7 @@ class Settings:
     expect: Mapping[str, Any] = field(default_factory=dict)
     allow_no_tests: bool = False
     preload: tuple[str, ...] = ()
+    durations: str | None = None
     # None: the usual file, if the job writes it.
     junit: tuple[str, ...] | None = None
     # {check: "required" or "off"}

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from muster.model.config import ClusterConfig, Combination, NodeType
 from muster.model.images import Build
 from muster.model.job import Job
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One of the `count` parts of a cell's tests. `index` starts at 1, and `cell` is the id of the whole."""
+
+    cell: str
+    index: int
+    count: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.cell}_shard-{self.index}-of-{self.count}"
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,14 @@ class Cell:
     gpus: int = 0
     # The name under which the cluster is given the logins for `images`, if they need any.
     registry_logins: str | None = None
+    shard: Shard | None = None
+    # The ids that `--test` has narrowed it to.
+    only_tests: tuple[str, ...] = ()
+
+    @property
+    def whole_id(self) -> str:
+        """Its id before it was split into shards."""
+        return self.shard.cell if self.shard else self.id
 
     def as_fallback(self) -> Cell:
         """Returns the cell as it runs on a cluster that lacks its job's operator."""
@@ -68,3 +90,5 @@ class Selection:
     keep: float | None = None
     # With `local`: rehearse in containers of each job's image.
     container: bool = False
+    # Ids of pytest's tests. With any, cells run only these, and are not split into shards.
+    tests: Sequence[str] = ()

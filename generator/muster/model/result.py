@@ -111,6 +111,33 @@ class TestResult:
     flaky: bool = False
     # Pairs of a name and a value, as `record_property` gives them.
     properties: list[list[str]] = field(default_factory=list)
+    # For a failed test of a pytest job, the command that runs just it.
+    rehearse: str = ""
+
+
+@dataclass(frozen=True)
+class ShardResult:
+    """Which part of the cell `cell` a shard was, and what the shards have to show together.
+
+    `collected` has the tests of all shards as this one saw them, or the entries of `pytest-each`, and is None if it
+    did not come that far. `durations` is a digest of those by which it chose the `assigned` ones.
+    """
+
+    cell: str
+    index: int
+    count: int
+    unit: Literal["test", "entry"] = "test"
+    allow_no_tests: bool = False
+    requires_world: bool = False
+    durations: str = ""
+    collected: list[str] | None = None
+    assigned: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.index, int) and isinstance(self.count, int) and 1 <= self.index <= self.count <= 256):
+            raise ValueError("its shard has no valid number")
+        if not all(isinstance(each, str) for each in (self.cell, *(self.collected or ()), *self.assigned)):
+            raise ValueError("its shard has an id that is no text")
 
 
 @dataclass(frozen=True)
@@ -137,6 +164,9 @@ class CellResult:
     recordable: bool = False
     # `--local` took it off its own node type.
     moved: bool = False
+    shard: ShardResult | None = None
+    # The ids that `--test` narrowed it to. With any, it is no result for the whole cell.
+    only_tests: list[str] = field(default_factory=list)
     culprit_rank: int | None = None
     # The culprit's last lines or traceback; after a timeout, the ranks' stacks.
     excerpt: str = ""
@@ -178,6 +208,7 @@ class CellResult:
             stored["tests"] = [known_fields(TestResult, each) for each in stored.get("tests", [])]
             stored["checks"] = {name: known_fields(Check, each) for name, each in stored.get("checks", {}).items()}
             stored["metrics"] = {name: known_fields(Metric, each) for name, each in stored.get("metrics", {}).items()}
+            stored["shard"] = known_fields(ShardResult, stored["shard"]) if stored.get("shard") else None
             return known_fields(cls, stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadInput(Problem(f"not a result that this muster can read: {error}", Place(str(path)))) from error

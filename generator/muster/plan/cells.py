@@ -26,6 +26,7 @@ from muster.model.config import (
 )
 from muster.model.plan import Cell, Selection
 from muster.model.source import Map, Text, items, section
+from muster.plan import parts
 from muster.plan.images import CellImages
 from muster.plan.matrix import CellOutline
 
@@ -80,6 +81,24 @@ class CellBuilder:
         return images.attach(
             Cell(outline.id, outline.suite.name, outline.matrix, cluster, node_type, job, local, paths, gpus=gpus)
         )
+
+    def build_parts(self, outline: CellOutline, siblings: list[Combination]) -> list[Cell]:
+        """Returns the cells that run the outline: itself, its shards, or what `--test` leaves of it."""
+        whole, count = self.build(outline, siblings), outline.suite.shards
+        if tests := self._selection.tests:
+            return list(filter(None, [parts.with_only(self._config.root, whole, tests)]))
+        if count == 1 or not parts.runs_pytest(whole):
+            return [whole]
+        if why := parts.why_whole(whole):
+            notes = (*whole.job.notes, f"{whole.id} is not split into shards: {why}")
+            return [replace(whole, job=replace(whole.job, notes=notes))]
+        cells = []
+        for shard in parts.shards_of(whole, count):
+            # `muster.cell` keeps apart what runs side by side, but all shards have to go by the same durations.
+            cell = self.build(replace(outline, id=shard.id), siblings)
+            settings = replace(cell.job.settings, durations=whole.job.settings.durations)
+            cells.append(replace(cell, shard=shard, job=replace(cell.job, settings=settings)))
+        return cells
 
     def _node_type_and_cluster(self, name: str, placeholders: Placeholders) -> tuple[NodeType, ClusterConfig]:
         problems: list[Problem] = []

@@ -55,7 +55,8 @@ def lanes_for_deleting(start: Path, selection: Selection, context: RunContext, *
         lanes = plan_lanes(config, replace(whole_suite, suite=None) if renamed else whole_suite, context)
     except BadInput:
         raise cause from None
-    reused = any(config.suites[lane.suite].reuse for lane in lanes)
+    # There, a cell's id need not be that of its lane.
+    reused = any(config.suites[lane.suite].reuse or config.suites[lane.suite].shards > 1 for lane in lanes)
     cells = [replace(cell, suite=renamed or cell.suite) for lane in lanes for cell in lane.cells]
     if not selection.lane and (selection.only or (selection.cells and reused)):
         raise BadInput(*cause.problems, "without the job files, select by suite or --lane, not by --only or --cell")
@@ -120,7 +121,7 @@ def _suite_without_jobs(suite: Mapping[str, Any]) -> dict[str, Any]:
     # A cell without a node type runs here, which is searched in any case.
     rules = {"include": list(filter(None, included)), "exclude": excluded}
     matrix |= {rule: entries for rule, entries in rules.items() if entries}
-    kept = {key: suite[key] for key in ("inputs", "reuse") if suite.get(key)}
+    kept = {key: suite[key] for key in ("inputs", "reuse", "shards") if suite.get(key)}
     return {**kept, "defaults": STAND_IN_JOB, **({"matrix": matrix} if matrix else {})}
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from muster.core.console.text import counted, table
 from muster.model.config import Config, Suite
 from muster.model.plan import Cell, Lane
 from muster.plan.lanes import split_into_lanes
+from muster.plan.parts import runs_pytest
 from muster.plan.worst_case import (
     POOL_OVERHEAD_SECONDS,
     cell_cost,
@@ -30,6 +32,7 @@ def as_json(config: Config, lanes: Sequence[Lane]) -> dict[str, Any]:
             "id": cell.id,
             "suite": cell.suite,
             "matrix": cell.matrix,
+            "shard": asdict(cell.shard) if cell.shard else None,
             "nodes": cell.job.nodes.max,
             "lane": lane.id,
             "node_type": cell.node_type.name,
@@ -74,6 +77,8 @@ def _suite_lines(suite: Suite, lanes: Sequence[Lane], currency: str) -> Iterator
             time, cost = _hours_and_minutes(cell_seconds(cell)), money(cell_cost(cell), currency)
             rows.append([cell.id, _nodes(cell), time, cost, lane.id if suite.reuse else ""])
     yield textwrap.indent(table(rows, header=["cell", "nodes", "time at most", "cost at most", "lane"]), "  ")
+    if suite.shards > 1 and (others := sum(not runs_pytest(cell) for cell in cells)):
+        yield f"  `shards` splits only `pytest` and `pytest-each`, and leaves {counted(others, 'other cell')} whole"
     if saving := _saving(lanes if suite.reuse else split_into_lanes(suite, cells), currency):
         yield f"  `reuse: true` {'saves' if suite.reuse else 'would save'} {saving}"
 

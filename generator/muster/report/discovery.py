@@ -75,6 +75,11 @@ def find_results(folders: Sequence[Path], planned: Sequence[str] | None, *, any_
             del stored[place.name]
     begun = {*newest, *(place.name for place in undated if not (place / FILE_NAME).exists())}
     order = sorted(begun, key=_natural) if planned is None else list(dict.fromkeys(planned))
+    # `--test` runs a cell under the id that it has without shards, which is no news beside their results.
+    split = {each.result.shard.cell for each in stored.values() if each.result.shard}
+    order = [
+        cell for cell in order if planned or not (cell in split and cell in stored and stored[cell].result.only_tests)
+    ]
     findings.cells = [stored[cell] for cell in order if cell in stored]
     findings.missing = [cell for cell in order if cell not in stored]
     return findings

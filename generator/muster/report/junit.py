@@ -1,4 +1,4 @@
-"""Writes junit.xml, with a suite for each cell and a case for each test over all its ranks."""
+"""Writes junit.xml, with a suite for each cell over all its shards, and a case for each test over all its ranks."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from muster.agent.reasons import Outcome
 from muster.core.console.text import clipped, printable
 from muster.core.files import write_atomically
 from muster.model.result import CellResult, TestResult
+from muster.report import shards
 from muster.report.wording import axis_value, failed_tests, failure_line
 
 FILE_NAME = "junit.xml"
@@ -24,11 +25,16 @@ def write_cell(result: CellResult, cell_folder: Path) -> None:
 
 
 def write_merged(
-    results: Sequence[CellResult], missing: Sequence[str], folder: Path, problems: Mapping[str, int] | None = None
+    results: Sequence[CellResult],
+    missing: Sequence[str],
+    folder: Path,
+    problems: Mapping[str, int] | None = None,
+    proofs: Sequence[shards.Proof] = (),
 ) -> None:
     """Writes junit.xml. `problems` is whatever else makes the run red, as {message: exit code}."""
     document = JUnitXml("muster")
-    suites = [*map(_suite, results), *map(_missing_suite, missing)]
+    of_cells = {proof.cell: proof for proof in proofs}
+    suites = [*(_suite(group, of_cells) for group in shards.by_cell(results)), *map(_missing_suite, missing)]
     if problems:
         suites.append(_run_suite(problems))
     for suite in suites:
@@ -39,26 +45,38 @@ def write_merged(
     write_atomically(folder / FILE_NAME, written.getvalue().decode() + "\n")
 
 
-def _suite(result: CellResult) -> Any:
-    suite = TestSuite(result.cell)
+def _suite(group: Sequence[CellResult], proofs: Mapping[str, shards.Proof]) -> Any:
+    """Returns the suite of one cell, or of its shards, whose properties are those of the one that did worst."""
+    worst = max(group, key=lambda each: (each.verdict is not Outcome.PASSED, each.attempt))
+    proof = proofs.get(worst.shard.cell) if worst.shard else None
+    suite = TestSuite(printable(proof.cell) if proof else worst.cell)
     properties = {
-        **{name: getattr(result, name) for name in ("suite", "commit", "attempt", "verdict", "reason")},
-        **{f"matrix.{axis}": axis_value(value) for axis, value in result.matrix.items()},
-        **{f"check.{name}": check.state for name, check in result.checks.items()},
-        **{f"version.{package}": version for package, version in result.versions.items()},
+        **{name: getattr(worst, name) for name in ("suite", "commit", "attempt", "verdict", "reason")},
+        **{f"matrix.{axis}": axis_value(value) for axis, value in worst.matrix.items()},
+        **{f"check.{name}": _weakest(name, group) for result in group for name in result.checks},
+        **({"check.shards": proof.state, "shards": proof.detail} if proof else {}),
+        **({"only-tests": " ".join(worst.only_tests)} if worst.only_tests else {}),
+        **{f"version.{package}": version for package, version in worst.versions.items()},
     }
     for name, value in properties.items():
         suite.add_property(printable(name), printable(str(value)))
-    cases = [_test_case(test) for test in result.tests]
-    # Whoever reads only this file must not see green where the cell is red.
-    blamed_on_tests = result.verdict in (Outcome.FAILED, Outcome.TIMED_OUT) and failed_tests(result)
-    if not cases or (result.verdict is not Outcome.PASSED and not blamed_on_tests):
-        cases.append(_job_case(result))
-    if result.cleanup == "failed":
-        cases.append(TestCase("cleanup", result.cell, 0))
-        cases[-1].result = [Error("the job or its nodes could not be deleted", "cleanup")]
+    cases = [_test_case(test) for test in shards.tests_of(group)]
+    has_tests = bool(cases)
+    for result in group:
+        # Whoever reads only this file must not see green where the cell is red.
+        blamed_on_tests = result.verdict in (Outcome.FAILED, Outcome.TIMED_OUT) and failed_tests(result)
+        if not has_tests or (result.verdict is not Outcome.PASSED and not blamed_on_tests):
+            cases.append(_job_case(result))
+        if result.cleanup == "failed":
+            cases.append(TestCase("cleanup", result.cell, 0))
+            cases[-1].result = [Error("the job or its nodes could not be deleted", "cleanup")]
     suite.add_testcases(cases)
     return suite
+
+
+def _weakest(check: str, group: Sequence[CellResult]) -> str:
+    states = [result.checks[check].state for result in group if check in result.checks]
+    return next((state for state in ("failed", "unproven", "off") if state in states), states[0])
 
 
 def _test_case(test: TestResult) -> Any:

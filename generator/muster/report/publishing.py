@@ -14,7 +14,7 @@ from muster.core.context import on_github
 from muster.core.errors import Busy, Cancelled
 from muster.core.files import write_atomically
 from muster.model.result import exit_code, worst_exit_code
-from muster.report import display, folder, junit, summary, wording
+from muster.report import display, folder, junit, shards, summary, wording
 from muster.report.coverage.merging import merge, name_skipped_checks
 from muster.report.coverage.totals import HTML, Totals
 from muster.report.discovery import FoundResults, StoredCell
@@ -47,9 +47,14 @@ def report_artifacts(
             faults[unreadable] = _NO_EVIDENCE
     if not (planned or findings.cells):
         faults["No result.json was found, so nothing shows that any test ran."] = _NO_EVIDENCE
+    if (narrowed := [each.cell for each in findings.results if each.only_tests]) and (planned or not partial):
+        advice = "Run it without --test" + ("" if planned else ", or give --partial")
+        faults[f"{', '.join(narrowed)} ran only the tests of --test, which proves no whole cell. {advice}."] = (
+            _NO_EVIDENCE
+        )
     for doubt in _doubts(findings):
         console.warning(doubt)
-    return publish(root, out, findings, totals, faults)
+    return publish(root, out, findings, totals, faults, partial=partial)
 
 
 def merge_into(
@@ -62,11 +67,16 @@ def merge_into(
     whole: Collection[str] = (),
 ) -> Totals:
     """Merges these cells' coverage, and replaces no report but muster's own."""
+    results = [cell.result for cell in cells]
+    if incomplete := shards.incomplete_suites(results):
+        whole, partial = set(whole if partial else (each.suite for each in results)) - incomplete, True
     with writing_reports(out), folder.new_coverage(out, measured=any(cell.result.measured for cell in cells)):
         return merge(root, out, cells, partial=partial, from_artifacts=from_artifacts, whole=whole)
 
 
-def publish(root: Path, out: Path, findings: FoundResults, totals: Totals, faults: Mapping[str, int]) -> int:
+def publish(
+    root: Path, out: Path, findings: FoundResults, totals: Totals, faults: Mapping[str, int], *, partial: bool
+) -> int:
     """Ends a run whose cells have been shown and whose coverage has been merged. Returns the exit code."""
     results = findings.results
     name_skipped_checks(results, totals)
@@ -74,13 +84,17 @@ def publish(root: Path, out: Path, findings: FoundResults, totals: Totals, fault
     folder.check(out, coverage=False)
     gaps = {without_result(findings.missing): _NO_EVIDENCE} if findings.missing else {}
     gaps.update(faults)
+    proofs = shards.prove(results, findings.missing, partial=partial)
+    gaps.update({str(proof): proof.exit_code for proof in proofs if proof.exit_code})
     code = worst_exit_code([exit_code(results), 1 if totals.shortfalls else 0, *gaps.values()])
-    github.append_summary(_write(out, findings, totals, gaps, passed=code == 0))
+    github.append_summary(_write(out, findings, totals, gaps, proofs, passed=code == 0))
     github.set_outputs({"verdict": _VERDICTS.get(code, "")})
 
     console.phase(None)
     for gap in gaps:
         console.error(gap)
+    for proof in (each for each in proofs if not each.exit_code):
+        (console.info if proof.state == "proven" else console.notice)(str(proof))
     if on_github():
         display.annotate_tests(results, root)
     display.show_metrics(results)
@@ -96,7 +110,7 @@ def without_result(cells: Sequence[str]) -> str:
 
 def write_red(out: Path, findings: FoundResults, faults: Mapping[str, int]) -> None:
     """Writes junit.xml and summary.md for a run that has not come to its report."""
-    _write(out, findings, Totals(), faults, passed=False)
+    _write(out, findings, Totals(), faults, [], passed=False)
 
 
 @contextlib.contextmanager
@@ -115,19 +129,34 @@ def red_if_stopped(out: Path, found: Callable[[], FoundResults] | None = None) -
         raise
 
 
-def _write(out: Path, findings: FoundResults, totals: Totals, gaps: Mapping[str, int], *, passed: bool) -> str:
+def _write(
+    out: Path,
+    findings: FoundResults,
+    totals: Totals,
+    gaps: Mapping[str, int],
+    proofs: Sequence[shards.Proof],
+    *,
+    passed: bool,
+) -> str:
     """Writes both reports, and returns the summary."""
     results, missing = findings.results, findings.missing
     problems = [*gaps, *totals.shortfalls, *_doubts(findings)]
     page = summary.render(
-        results, missing, totals, problems, passed, suite_name=findings.suite, why_no_cells=findings.why_no_cells
+        results,
+        missing,
+        totals,
+        problems,
+        passed,
+        proofs=proofs,
+        suite_name=findings.suite,
+        why_no_cells=findings.why_no_cells,
     )
     of_the_run = {gap: severity for gap, severity in gaps.items() if gap != without_result(missing)}
     with writing_reports(out):
         if folder.may_write(out, folder.SUMMARY):
             write_atomically(out / folder.SUMMARY, page)
         if folder.may_write(out, folder.JUNIT):
-            junit.write_merged(results, missing, out, of_the_run | dict.fromkeys(totals.shortfalls, 1))
+            junit.write_merged(results, missing, out, of_the_run | dict.fromkeys(totals.shortfalls, 1), proofs)
     return page
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from muster.agent.reasons import Outcome
 from muster.core.console.github import MAX_SUMMARY_BYTES
 from muster.core.console.text import counted, duration
-from muster.model.result import CellResult
-from muster.report import markdown, metrics, wording
+from muster.model.result import CellResult, TestResult
+from muster.report import markdown, metrics, shards, wording
 from muster.report.coverage.totals import Totals
 
 FILE_NAME = "summary.md"
@@ -33,6 +33,7 @@ def render(
     problems: Sequence[str],
     passed: bool,
     *,
+    proofs: Sequence[shards.Proof] = (),
     suite_name: str = "",
     why_no_cells: str = "",
 ) -> str:
@@ -42,6 +43,8 @@ def render(
     top = [f"## {_ICONS['passed' if passed else 'failed']} {name}", _lead(results, missing, coverage)]
     top += [markdown.text(why_no_cells)] if why_no_cells else []
     top += [f"> [!CAUTION]\n> {markdown.text(problem, 2000)}" for problem in problems[:_MAX_NOTES]]
+    if remarks := [*_shard_lines(proofs), *_narrowed_lines(results)]:
+        top.append("\n".join(remarks))
     for suite in suites:
         if grid := _grid([result for result in results if result.suite == suite]):
             top += [f"**{markdown.text(suite)}**", grid] if len(suites) > 1 else [grid]
@@ -65,7 +68,7 @@ def _size(parts: Sequence[str]) -> int:
 
 def _lead(results: Sequence[CellResult], missing: Sequence[str], coverage: Totals) -> str:
     facts = [f"**{wording.headline(results, missing)}**"]
-    if tests := wording.count_outcomes([test for result in results for test in result.tests]):
+    if tests := wording.count_outcomes([test for group in shards.by_cell(results) for test in shards.tests_of(group)]):
         facts.append(f"tests: {tests}")
     if coverage.percent:
         facts.append(f"coverage {coverage.percent}%")
@@ -73,6 +76,19 @@ def _lead(results: Sequence[CellResult], missing: Sequence[str], coverage: Total
         facts.append(f"node time {duration(node_seconds)}")
     facts.append(markdown.text(wording.total_cost(results)))
     return " · ".join(filter(None, facts))
+
+
+def _shard_lines(proofs: Sequence[shards.Proof]) -> Iterator[str]:
+    """Yields what each cell's shards have proven. A proof that makes the run red stands among its problems."""
+    for proof in sorted((each for each in proofs if not each.exit_code), key=lambda each: each.state == "proven"):
+        icon = "🧩" if proof.state == "proven" else _ICONS["flaky"]
+        yield f"- {icon} {markdown.code(proof.cell)}: {markdown.text(proof.detail)}"
+
+
+def _narrowed_lines(results: Sequence[CellResult]) -> Iterator[str]:
+    for result in (each for each in results if each.only_tests):
+        tests = markdown.code(" ".join(result.only_tests))
+        yield f"- {_ICONS['flaky']} {markdown.code(result.cell)}: this covers only {tests}, and not the whole cell"
 
 
 def _verdict(result: CellResult) -> str:
@@ -85,8 +101,14 @@ def _verdict(result: CellResult) -> str:
     return text
 
 
+def _severity(result: CellResult) -> tuple[bool, bool, bool, bool]:
+    return result.verdict is not Outcome.PASSED, result.cleanup == "failed", result.flaky, bool(wording.gaps(result))
+
+
 def _grid(results: Sequence[CellResult]) -> str:
     """Returns a table of verdicts with one axis across and the others down. Axes with a single value are left out."""
+    # The shard that did worst stands for its cell.
+    results = [max(group, key=_severity) for group in shards.by_cell(results)]
     axes = dict.fromkeys(axis for result in results for axis in result.matrix)
     points = [{axis: wording.axis_value(result.matrix.get(axis, "")) for axis in axes} for result in results]
     values = {axis: list(dict.fromkeys(point[axis] for point in points)) for axis in axes}
@@ -127,17 +149,26 @@ def _cell_section(result: CellResult, max_tests: int, characters: int, unfolded:
     failed = wording.failed_tests(result)
     for index, test in enumerate(failed[:max_tests]):
         at_fault = f" on {wording.ranks_named(test.ranks)}" if test.ranks else ""
-        body = [markdown.text(test.message), markdown.block(test.text, characters) if test.text else ""]
+        command = _commands([test]) if test.rehearse else ""
+        body = [markdown.text(test.message), command, markdown.block(test.text, characters) if test.text else ""]
         opened = index == 0 and test.id not in unfolded
         if opened:
             unfolded.add(test.id)
         yield markdown.details(markdown.code(test.id) + at_fault, "\n\n".join(filter(None, body)), opened=opened)
     if len(failed) > max_tests:
         yield f"junit.xml has {counted(len(failed) - max_tests, 'more failed test')}."
+        # Commands get shorter with the tracebacks: by whole lines, so that each still works.
+        if others := [test for test in failed[max_tests:] if test.rehearse][: characters // 40]:
+            yield markdown.details(f"The commands that run {len(others):,} of them, one by one", _commands(others))
     if remarks:
         yield remarks
     if result.rehearse:
         yield f"{wording.repeat_advice(result)}:\n\n" + markdown.block(result.rehearse, 2000, "sh")
+
+
+def _commands(tests: Sequence[TestResult]) -> str:
+    commands = "\n".join(test.rehearse for test in tests)
+    return markdown.block(commands, 2 * len(commands), "sh")
 
 
 def _metrics(results: Sequence[CellResult]) -> Iterator[str]:

@@ -18,6 +18,7 @@ from muster.model.backend import Launch, Placement
 from muster.model.plan import Cell, Lane
 from muster.model.registry import known, runs_images
 from muster.plan import worst_case
+from muster.run.selection import with_selection
 from muster.verdict.expect import asks_anything
 
 
@@ -59,7 +60,8 @@ def build_launch(
     cell: Cell, owner: Owner, placement: Placement, *, name: str, now: float, token: str, root: Path, folder: Path
 ) -> Launch:
     tags = owner.tags(now) | {ownership.JOB: name} | ({ownership.BEGAN: owner.began} if owner.began else {})
-    return Launch(name, cell, tags, placement, agent_spec(cell, token, root), folder)
+    spec = with_selection(agent_spec(cell, token, root), cell, root, folder.parent)
+    return Launch(name, cell, tags, placement, spec, folder)
 
 
 def with_variables(launch: Launch, variables: Mapping[str, str]) -> Launch:
@@ -117,12 +119,14 @@ def proof_required(cell: Cell, spec: Spec) -> Submitted:
     """Returns a try's first event, which tells the judge what the job has to show for a pass."""
     settings = cell.job.settings
     sessions = spec.roles[0].pytest if spec.roles else None
+    # A passing test and a group of all ranks are asked of a cell's shards together, by report/shards.py.
+    deferred = [("world", "required")] if cell.shard else []
     return Submitted(
         spec.max_nodes,
         elastic=spec.elastic,
         has_controller=not spec.roles,
         pytest=bool(sessions),
-        allow_no_tests=settings.allow_no_tests,
+        allow_no_tests=settings.allow_no_tests or bool(cell.shard),
         sessions=len(sessions or [None]),
         junit=[] if sessions else list(settings.junit or ()),
         expects=asks_anything(settings.expect),
@@ -130,7 +134,7 @@ def proof_required(cell: Cell, spec: Spec) -> Submitted:
         versions=_versions(cell),
         gpus=cell.gpus,
         rehearsed=cell.rehearsed,
-        strictness=dict(settings.checks),
+        strictness=dict(each for each in settings.checks.items() if each not in deferred),
         launcher=spec.launcher,
         working_directory=settings.working_directory,
         serves=bool(spec.serve),

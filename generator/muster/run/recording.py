@@ -1,7 +1,7 @@
 """Implements `muster record`, which writes what a run has measured into the repository's files.
 
-Results may come from anyone's artifacts, so they supply only numbers. muster.yml says which files, cells and metrics
-there are.
+Results may come from anyone's artifacts, so they supply only numbers and the ids of tests. muster.yml says which files,
+cells and metrics there are.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from muster.plan.lanes import plan_lanes
 from muster.plan.matrix import check_inputs
 from muster.report.baselines import Baselines
 from muster.report.discovery import FoundResults, find_results
+from muster.run.recording_durations import DurationsUpdate, has_durations
 from muster.verdict.metrics.rules import Rule, baseline_files, rules_of
 
 
@@ -38,9 +39,17 @@ def record_results(config: Config, folders: Sequence[Path], inputs: Mapping[str,
         )
     ids = [*(str(result.cell) for result in found.results), *found.missing, *found.outdated]
     cells = _planned(config, ids, inputs)
-    if unknown := [str(result.cell) for result in found.results if result.metrics and result.cell not in cells]:
+    strays = (result for result in found.results if (result.metrics or result.shard) and result.cell not in cells)
+    if unknown := [str(result.cell) for result in strays]:
         console.warning(f"not recorded, since {config.file} has no such cell: {one_line(', '.join(unknown), 500)}")
-    is_whole = _record_baselines(config.root, cells, found)
+    if not any(baseline_files(cell.job.settings.expect) or has_durations(cell) for cell in cells.values()):
+        raise BadInput(
+            "there is nothing to record: no cell of these results has `durations`, "
+            "or a `baseline` under `expect.metrics`"
+        )
+    # Read first, so that a malformed file leaves the baselines as they were too.
+    durations = DurationsUpdate(config.root, cells, found)
+    is_whole = all([_record_baselines(config.root, cells, found), durations.write()])
     return 0 if is_whole and not (unknown or found.unreadable) else 1
 
 
@@ -61,7 +70,7 @@ def _record_baselines(root: Path, cells: Mapping[str, Cell], found: FoundResults
     """Writes the baselines of the cells that can give them. Returns whether all could."""
     wanted = {name: cell for name, cell in cells.items() if baseline_files(cell.job.settings.expect)}
     if not wanted:
-        raise BadInput("there is nothing to record: no cell of these results has a `baseline` under `expect.metrics`")
+        return True
     results = {result.cell: result for result in found.results}
     changes: list[tuple[str, str, Rule, Metric]] = []
     is_whole = True
@@ -86,6 +95,8 @@ def _obstacle(result: CellResult | None, rules: Mapping[str, Rule]) -> str | Non
     """Says why a cell's result cannot give its baselines, if it cannot."""
     if result is None:
         return "its newest run left no result"
+    if result.only_tests:
+        return "it ran only the tests of --test"
     if result.moved:
         return "it was rehearsed with --local, so its numbers are not those of its node type"
     if not result.recordable and result.verdict != "passed":

@@ -16,11 +16,13 @@ from muster.agent.events import RankStarted
 from muster.agent.reasons import Outcome, Reason
 from muster.core import console
 from muster.core.console.masking import Masker, copy_masked
+from muster.core.console.text import printable
 from muster.core.context import RunContext
 from muster.core.errors import BadInput
 from muster.core.files import write_atomically
 from muster.model.plan import Cell
 from muster.model.result import FILE_NAME, RAW_COVERAGE, CellResult, Cleanup, TestResult
+from muster.plan.parts import runs_pytest
 from muster.plan.worst_case import node_cost
 from muster.report import folder
 from muster.report.discovery import FoundResults, StoredCell
@@ -29,16 +31,19 @@ from muster.report.junit import write_cell
 from muster.run.baselines import is_moved
 from muster.run.lane import LaneRun
 from muster.run.mirror import Mirror, files_under, result_path
+from muster.run.parts import describe_shard, settle_part
 from muster.run.state import LaneProgress
 from muster.verdict.evidence import Evidence
 from muster.verdict.findings import Verdict
 
 # GitHub's upload-artifact refuses a whole artifact for one such character in a name.
 _NOT_UPLOADED = re.compile(r'[":<>|*?\r\n]')
+_LONGEST_PASTED_ID = 1000
 
 
 def record(run: LaneRun, cell: Cell, verdict: Verdict, evidence: Evidence) -> CellResult:
     """Stores the cell's result, and returns it."""
+    verdict = settle_part(cell, verdict, evidence)
     state, cause, progress, coverage = run.state, verdict.cause, run.state.progress, cell.job.settings.coverage
     progress.enter("")
     nodes = next((each.nodes for each in evidence.all(events.NodesGranted)), cell.job.nodes.max)
@@ -58,9 +63,11 @@ def record(run: LaneRun, cell: Cell, verdict: Verdict, evidence: Evidence) -> Ce
         ranks=verdict.ranks,
         checks={name: replace(check, detail=hide(check.detail)) for name, check in verdict.checks.items()},
         metrics={name: replace(metric, detail=hide(metric.detail)) for name, metric in verdict.metrics.items()},
-        recordable=cause.reason is Reason.OK or verdict.only_baselines,
+        recordable=(cause.reason is Reason.OK or verdict.only_baselines) and not cell.only_tests,
         moved=is_moved(cell),
-        tests=[_masked(test) for test in verdict.tests],
+        shard=describe_shard(cell, evidence, state.root, state.folder),
+        only_tests=[hide(test) for test in cell.only_tests],
+        tests=[_masked(_with_command(test, cell, state.context)) for test in verdict.tests],
         notes=[hide(note) for note in verdict.notes],
         earlier_tries=progress.earlier_tries,
         flaky=cause.reason is Reason.OK and (failed_before or any(test.flaky for test in verdict.tests)),
@@ -80,6 +87,16 @@ def record(run: LaneRun, cell: Cell, verdict: Verdict, evidence: Evidence) -> Ce
     )
     store(run, cell, result)
     return result
+
+
+def _with_command(test: TestResult, cell: Cell, context: RunContext) -> TestResult:
+    """Gives a failed test the command that runs just it. One without a file stands for a pytest that broke."""
+    if not (test.outcome == "failed" and test.file and runs_pytest(cell)):
+        return test
+    # An id that a report would change cannot be pasted. Without its parameters, it runs all the function's tests.
+    is_intact = printable(test.id) == test.id and "\n" not in test.id and len(test.id) <= _LONGEST_PASTED_ID
+    name = test.id if is_intact else test.id.partition("[")[0]
+    return replace(test, rehearse=rehearsal(replace(cell, id=cell.whole_id, only_tests=(name,)), context))
 
 
 def _masked(test: TestResult) -> TestResult:
@@ -223,7 +240,7 @@ def earlier_pass(out: Path, cell: Cell, context: RunContext) -> CellResult | Non
     result = stored_result(out, cell, context)
     if not (result and result.verdict is Outcome.PASSED and result.attempt < _attempt(context)):
         return None
-    # That command is the one place where a result names its inputs.
+    # That command is the one place where a result names its inputs. It also has the ids of `--test`.
     return result if result.rehearse in ("", rehearsal(cell, context)) else None
 
 
@@ -232,7 +249,8 @@ def rehearsal(cell: Cell, context: RunContext, *, in_place: bool = False) -> str
     inputs = [word for name, value in context.inputs.items() for word in ("--input", f"{name}={value}")]
     where = ["--local"] if cell.job.workload.can_be_rehearsed() and not in_place else []
     where += ["--container"] if where and cell.node_type.container else []
-    return console.masked(shlex.join(["muster", "run", cell.suite, "--cell", cell.id, *inputs, *where]))
+    tests = [word for test in cell.only_tests for word in ("--test", test)]
+    return console.masked(shlex.join(["muster", "run", cell.suite, "--cell", cell.id, *tests, *inputs, *where]))
 
 
 def record_cleanup(out: Path, cell: Cell, context: RunContext, cleanup: Cleanup) -> None:

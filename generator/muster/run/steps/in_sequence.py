@@ -30,9 +30,10 @@ from muster.core.files import remove_tree
 from muster.core.threads import in_background, side_by_side
 from muster.model.config import Config, steps_of
 from muster.model.plan import Cell, Lane, Selection
-from muster.model.registry import must_take_turns
+from muster.model.registry import known, must_take_turns
 from muster.model.result import exit_code, worst_exit_code
 from muster.plan.matrix import outlines_of
+from muster.plan.parts import most_shards
 from muster.report.discovery import FoundResults
 from muster.report.folder import FolderIsBusy
 from muster.report.publishing import merge_into, publish, red_if_stopped, write_red
@@ -41,6 +42,7 @@ from muster.run.deletion.on_interrupt import deleting_on_failure, supervising
 from muster.run.lane import LaneRun, musters_own_paths
 from muster.run.preflight import Payloads, check_offline, check_results_folder, check_with_clusters
 from muster.run.results import claim_cells, own_results
+from muster.run.selection import keep_durations, read_durations
 from muster.run.signals import cancellable
 from muster.run.steps.create_pool import create_pool, open_lane
 from muster.run.steps.delete_pool import delete_lanes, is_narrowed
@@ -65,10 +67,11 @@ def run_lanes(
     root, cells = config.root, [cell for lane in lanes for cell in lane.cells]
     # `prepare` may make files that are to be shipped.
     prepared = [lane for lane in lanes if steps_of(lane.cluster, "prepare")]
-    narrowed, codes = is_narrowed(selection), []
+    narrowed, codes = is_narrowed(selection) or bool(selection.tests), []
     with cancellable(), Payloads(root, states, out) as payloads:
         with red_if_stopped(out):
             check_offline(config, lanes, context, states, out)
+            durations = read_durations(root, cells)
             source = source_digest(root, musters_own_paths(out, states))
             payloads.pack([lane for lane in lanes if lane not in prepared])
             out = _claim_folder(out, cells, context, source, may_move)
@@ -77,7 +80,9 @@ def run_lanes(
             return own_results(out, cells, context)
 
         def opened(lane: Lane) -> LaneRun:
-            return payloads.give_to(open_lane(config, lane, selection, context, states, out, source))
+            run = open_lane(config, lane, selection, context, states, out, source)
+            keep_durations(durations, run.state.folder)
+            return payloads.give_to(run)
 
         # This is what stays if muster is killed.
         write_red(out, FoundResults(), {"The run has not reached its end.": MusterError.exit_code})
@@ -111,12 +116,12 @@ def run_lanes(
             findings = own()
             if any(codes) and not (findings.missing or exit_code(findings.results)):
                 faults["A lane or its deletion did not end well. The run's log says why."] = worst_exit_code(codes)
-            return worst_exit_code([*codes, publish(root, out, findings, totals, faults)])
+            return worst_exit_code([*codes, publish(root, out, findings, totals, faults, partial=narrowed)])
 
 
 def _whole_suites(config: Config, cells: list[Cell]) -> list[str]:
-    """Returns the suites that have no other cells than these."""
-    chosen, suites = {cell.id for cell in cells}, {cell.suite for cell in cells}
+    """Returns the suites that have no other cells than these. The merge itself sees whether a shard is absent."""
+    chosen, suites = {cell.whole_id for cell in cells}, {cell.suite for cell in cells}
     return [suite for suite in suites if all(outline.id in chosen for outline in outlines_of(config.suites[suite]))]
 
 
@@ -143,8 +148,13 @@ def _window(config: Config, lanes: list[Lane], asked: int | None) -> int:
     if must_take_turns(lane.cluster for lane in lanes):
         return 1
     # `max-parallel` was chosen for the cluster, not for the one machine that a rehearsal has.
-    configured = None if lanes[0].cells[0].rehearsed else config.suites[lanes[0].suite].max_parallel
-    return min(asked or configured or 1, len(lanes))
+    cells = [cell for lane in lanes for cell in lane.cells]
+    if cells[0].rehearsed:
+        return min(asked or 1, len(lanes))
+    # Shards are meant to run side by side, but not on the same GPUs.
+    share_gpus = any(cell.gpus and not known()[cell.cluster.provider].remote for cell in cells)
+    configured = config.suites[lanes[0].suite].max_parallel or (1 if share_gpus else most_shards(cells))
+    return min(asked or configured, len(lanes))
 
 
 def finish_lane(run: LaneRun) -> int:

@@ -1,0 +1,72 @@
+"""Makes the cells that run only a part of a job's tests: its shards, and the one that `--test` asks for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from muster.model.plan import Cell, Shard
+from muster.plan.entries import Entries
+
+_SHARD_SUFFIX = re.compile(r"_shard-\d+-of-\d+$")
+
+
+def whole_id(cell: str) -> str:
+    """Returns the id of the cell of which this would be a shard."""
+    return _SHARD_SUFFIX.sub("", cell)
+
+
+def runs_pytest(cell: Cell) -> bool:
+    return any(role.pytest for role in cell.job.workload.agent_roles())
+
+
+def shards_of(cell: Cell, count: int) -> list[Shard]:
+    """Returns the shards into which `shards: count` splits the cell. None of them lacks an entry of `pytest-each`."""
+    count = min(count, len(cell.job.workload.pytest_entries()) or count)
+    return [Shard(cell.id, index, count) for index in range(1, count + 1)]
+
+
+def most_shards(cells: Iterable[Cell]) -> int:
+    """Returns how many shards the most divided of these cells has, which is 1 if none is divided."""
+    return max((cell.shard.count for cell in cells if cell.shard), default=1)
+
+
+def why_whole(cell: Cell) -> str | None:
+    """Says why a pytest cell cannot be split, if it cannot."""
+    if len(cell.job.workload.pytest_entries()) == 1:
+        return "its `pytest-each` has only one entry"
+    if _asks_for_output(cell.job.settings.expect):
+        return "its `expect` asks for output that only one shard might give. Only `logs` with `lacks` can be split"
+    return None
+
+
+def with_only(root: Path, cell: Cell, tests: Sequence[str]) -> Cell | None:
+    """Returns the cell as it runs just these tests, or None if it can have none of them."""
+    if cell.job.workload.pytest_entries():
+        tests = list(filter(Entries(root, cell.job).holding, tests))
+    if not (tests and runs_pytest(cell)):
+        return None
+    job, bans = cell.job, _bans(cell.job.settings.expect)
+    if _asks_for_output(job.settings.expect):
+        note = f"with --test, {cell.id} is not held to the output that `expect` asks of all its tests together"
+        settings = replace(job.settings, expect={"logs": bans} if bans else {})
+        job = replace(job, settings=settings, notes=(*job.notes, note))
+    return replace(cell, job=job, only_tests=tuple(dict.fromkeys(tests)))
+
+
+def _asks_for_output(expect: Mapping[str, Any]) -> bool:
+    return bool(expect.get("files") or expect.get("metrics")) or _bans(expect) != _log_checks(expect)
+
+
+def _log_checks(expect: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    written = expect.get("logs", [])
+    return written if isinstance(written, list) else [written]
+
+
+def _bans(expect: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Returns the expectations that hold for a job exactly if they hold for each part of it."""
+    checks = _log_checks(expect)
+    return [each for each in checks if each.keys() <= {"lacks", "nodes"} and each.get("nodes") != "any"]

@@ -1,0 +1,3 @@
+from tests.config.conftest import project
+
+__all__ = ["project"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
@@ -29,6 +30,13 @@ class Evidence:
     def all(self, kind: type[_Event]) -> list[_Event]:
         """Returns the events of exactly this class, in the order in which they came."""
         return self._by_kind.get(kind, [])  # type: ignore[return-value]
+
+    def by_node(self, kind: type[_Event]) -> defaultdict[int, list[_Event]]:
+        """Returns the events of a class that has a `node`, by that."""
+        found = defaultdict(list)
+        for event in self.all(kind):
+            found[event.node].append(event)  # type: ignore[attr-defined]
+        return found
 
     @property
     def job(self) -> events.Submitted:

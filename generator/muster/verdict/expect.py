@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import re
 import tempfile
@@ -10,24 +9,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 from muster.agent.events import ContainerStarted, ExpectationsRead, FilesGathered, LogCut, RankStarted, ServiceEnded
-from muster.core.console.text import CONTROL_SEQUENCE
+from muster.verdict import large_texts
 from muster.verdict.evidence import Evidence
+from muster.verdict.large_texts import Text
 from muster.verdict.metrics import readings
 from muster.verdict.metrics.limits import Baseline, hold
 from muster.verdict.metrics.rules import rule_mistakes, rules_of
 
 Expectation = Mapping[str, Any]
 Route = tuple[str | int, ...]
-Content = bytes | mmap.mmap
 
 _NOTHING = Path(os.devnull)
-_ESCAPES = re.compile(CONTROL_SEQUENCE.encode())
-_RETURNS = re.compile(rb"\r+\n?")
 
 _NOT_LOOKED_UP = "it was not named when the job started"
+# Far more than is shown, so that a long secret is recognised.
+_QUOTED_BYTES = 65536
 _TEXT_CHECKS = ("equals", "contains", "matches", "lacks")
 
 
@@ -61,7 +60,7 @@ def mistakes(expect: Mapping[str, Any]) -> list[tuple[Route, str]]:
             found.append((route, f"a directory has no text for `{min(about_text)}`; name a file in it"))
         for key in sorted(about_text & {"matches", "lacks"}):
             try:
-                _compiled(check[key])
+                large_texts.compiled(check[key])
             except re.error as error:
                 found.append(((*route, key), f"not a regular expression ({error}); escape it, or use `contains`"))
     for name, rule in rules_of(expect).items():
@@ -91,7 +90,8 @@ def compare(
     baselines: Mapping[str, Baseline] | None = None,
 ) -> ExpectationsRead:
     """Reads the logs and files as the nodes wrote them, before secrets are masked. `nodes` are their folders."""
-    texts = _compare_texts(expect, evidence, nodes)
+    with tempfile.TemporaryDirectory(prefix="muster-expect-") as scratch:
+        texts = _compare_texts(expect, evidence, nodes, _Reader(Path(scratch)))
     held = {
         name: hold(name, rule, readings.read(rule, evidence, nodes), (baselines or {}).get(name, _NOT_LOOKED_UP))
         for name, rule in rules_of(expect).items()
@@ -108,11 +108,13 @@ def compare(
     return ExpectationsRead(texts.compared + len(held), unmet, undecided, metrics, only_baselines)
 
 
-def _compare_texts(expect: Mapping[str, Any], evidence: Evidence, nodes: Mapping[int, Path]) -> ExpectationsRead:
+def _compare_texts(
+    expect: Mapping[str, Any], evidence: Evidence, nodes: Mapping[int, Path], reader: _Reader
+) -> ExpectationsRead:
     unmet, undecided, checks = [], [], list(_listed(expect))
     for _, path, check in checks:
         subjects = _logs(evidence, nodes) if path is None else _outputs(evidence, nodes, path, check)
-        faults = {node: _node_fault([each.path for each in found], check) for node, found in subjects.items()}
+        faults = {node: _node_fault([each.path for each in found], check, reader) for node, found in subjects.items()}
         # What stands in for a file that was left out has no text to find fault with.
         faults |= {
             node: None for node, found in subjects.items() if path and found[0].doubt and found[0].path == _NOTHING
@@ -152,9 +154,9 @@ def _logs(evidence: Evidence, nodes: Mapping[int, Path]) -> dict[str, list[_Subj
 
 def _outputs(evidence: Evidence, nodes: Mapping[int, Path], path: str, check: Expectation) -> dict[str, list[_Subject]]:
     name = PurePosixPath(path)
-    found = {}
+    found, by_node = {}, evidence.by_node(FilesGathered)
     for node in sorted(evidence.nodes_with_outputs()):
-        gathered = [each for each in evidence.all(FilesGathered) if each.node == node]
+        gathered = by_node[node]
         left_out = [file for each in gathered for file in each.left_out if PurePosixPath(file).is_relative_to(name)]
         old = {file for each in gathered for file in each.untouched if PurePosixPath(file).is_relative_to(name)}
         target = nodes.get(node, _NOTHING) / "outputs" / path
@@ -182,19 +184,19 @@ def _by_fault(faults: Mapping[str, str | None]) -> str:
     return "; ".join(told[:3]) + ("; and so on" if len(told) > 3 else "")
 
 
-def _node_fault(logs: Sequence[Path], check: Expectation) -> str | None:
+def _node_fault(logs: Sequence[Path], check: Expectation, reader: _Reader) -> str | None:
     """Says how a node misses a check, or returns None.
 
     A node meets it if one of its ranks does, and none of them has what `lacks` forbids.
     """
     forbidden = {key: value for key, value in check.items() if key == "lacks"}
-    if forbidden and (fault := next(filter(None, (_path_fault(log, forbidden) for log in logs)), None)):
+    if forbidden and (fault := next(filter(None, (_path_fault(log, forbidden, reader) for log in logs)), None)):
         return fault
-    faults = [_path_fault(log, {key: check[key] for key in check.keys() - forbidden.keys()}) for log in logs]
+    faults = [_path_fault(log, {key: check[key] for key in check.keys() - forbidden.keys()}, reader) for log in logs]
     return faults[0] if all(faults) else None
 
 
-def _path_fault(path: Path, check: Expectation) -> str | None:
+def _path_fault(path: Path, check: Expectation, reader: _Reader) -> str | None:
     if not path.exists():
         return "is missing"
     if check.get("directory") or "files" in check:
@@ -203,7 +205,9 @@ def _path_fault(path: Path, check: Expectation) -> str | None:
         return _listing_fault(path, check["files"]) if "files" in check else None
     if path.is_dir():
         return "is a directory, not a file" if check.keys() - {"nodes"} else None
-    with _contents(path) as contents:
+    if not check.keys() & _TEXT_CHECKS:
+        return None
+    with reader.contents(path) as contents:
         return _text_fault(contents, check)
 
 
@@ -219,56 +223,51 @@ def _listing_fault(folder: Path, names: Sequence[str]) -> str | None:
     return " and ".join(told) or None
 
 
-@contextmanager
-def _contents(path: Path) -> Iterator[list[Content]]:
-    """Yields a file's text as a terminal shows it, and as it is if that differs. Both are mapped, being large."""
-    with ExitStack() as stack:
+class _Reader:
+    """Opens files as texts. Of one with colours or carriage returns, it keeps a plain copy in `scratch`."""
 
-        def mapped(file: IO[bytes]) -> Content:
-            size = os.fstat(file.fileno()).st_size
-            return stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)) if size else b""
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._copies: dict[Path, Path | None] = {}
 
-        file = stack.enter_context(path.open("rb"))
-        contents = [mapped(file)]
-        if contents[0].find(b"\x1b[") >= 0 or contents[0].find(b"\r") >= 0:
-            plain = stack.enter_context(tempfile.TemporaryFile())
-            while block := file.read(1 << 20) + file.readline(1 << 20):
-                plain.write(_RETURNS.sub(b"\n", _ESCAPES.sub(b"", block)))
-            plain.flush()
-            contents.insert(0, mapped(plain))
-        yield contents
+    @contextmanager
+    def contents(self, path: Path) -> Iterator[list[Text]]:
+        """Yields a file's text as a terminal shows it, and as it is if that differs."""
+        with ExitStack() as stack:
+            text = stack.enter_context(large_texts.opened(path))
+            if path not in self._copies:
+                self._copies[path] = self._plain_copy(text)
+            copy = self._copies[path]
+            yield [stack.enter_context(large_texts.opened(copy)), text] if copy else [text]
 
-
-def _compiled(pattern: str) -> re.Pattern[bytes]:
-    return re.compile(pattern.encode(), re.MULTILINE)
-
-
-def _search(pattern: str, content: Content) -> bytes | None:
-    """Returns the text from the first match on. As bytes, a class such as [äö] would match parts of characters."""
-    if pattern.isascii():
-        return content[found.start() : found.start() + 4096] if (found := _compiled(pattern).search(content)) else None
-    text = str(content, "utf-8", "replace")
-    return text[at.start() : at.start() + 4096].encode() if (at := re.search(pattern, text, re.MULTILINE)) else None
+    def _plain_copy(self, text: Text) -> Path | None:
+        if text.find(b"\r") < 0 and text.find(b"\x1b") < 0:
+            return None
+        copy = self._scratch / str(len(self._copies))
+        with copy.open("wb") as file:
+            file.writelines(text.as_shown())
+        return copy
 
 
-def _text_fault(contents: Sequence[Content], check: Expectation) -> str | None:
+def _text_fault(contents: Sequence[Text], check: Expectation) -> str | None:
     if "equals" in check:
         wanted = check["equals"].encode().rstrip(b"\r\n")
-        if not any(re.fullmatch(re.escape(wanted) + rb"[\r\n]*", each) for each in contents):
-            return f"is {_quoted(contents[0])}, not {_quoted(wanted)}"
+        alike = (each for each in contents if each.data[: len(wanted)] == wanted)
+        if all(each.search(r"[^\r\n]", len(wanted)) is not None for each in alike):
+            return f"is {_quoted(contents[0].data[:_QUOTED_BYTES])}, not {_quoted(wanted)}"
     if "contains" in check and all(each.find(check["contains"].encode()) < 0 for each in contents):
         return f"does not contain {check['contains']!r}"
-    if "matches" in check and all(_search(check["matches"], each) is None for each in contents):
+    if "matches" in check and all(each.search(check["matches"]) is None for each in contents):
         return f"has no match of /{check['matches']}/"
     for content in contents if "lacks" in check else ():
-        if (found := _search(check["lacks"], content)) is not None:
-            return f"has a match of /{check['lacks']}/: {_quoted(found)}"
+        if (at := content.search(check["lacks"])) is not None:
+            return f"has a match of /{check['lacks']}/: {_quoted(content.data[at : at + _QUOTED_BYTES])}"
     return None
 
 
-def _quoted(content: Content) -> str:
+def _quoted(content: bytes) -> str:
     # Masked before it is cut short: half a secret would not be recognised.
     from muster.core.console.masking import masked
 
-    text = masked(content[:65536].decode("utf-8", "replace")).rstrip("\r\n")
+    text = masked(content[:_QUOTED_BYTES].decode("utf-8", "replace")).rstrip("\r\n")
     return repr(text[:80]) + ("..." if len(text) > 80 else "")

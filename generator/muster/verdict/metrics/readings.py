@@ -69,8 +69,9 @@ def _deciding_logs(evidence: Evidence) -> dict[str, tuple[int, str]]:
 
 def _in_files(rule: Rule, evidence: Evidence, nodes: Mapping[int, Path]) -> Readings:
     found, absence = Readings(), f"is missing: no node has the file {rule.file}"
+    by_node = evidence.by_node(events.FilesGathered)
     for node in sorted(evidence.nodes_with_outputs()):
-        gathered = [each for each in evidence.all(events.FilesGathered) if each.node == node]
+        gathered = by_node[node]
         if any(rule.file in each.left_out for each in gathered):
             found.doubts.append(f"is not known: {rule.file} was left out of node {node}'s files")
         elif any(rule.file in each.untouched for each in gathered):

@@ -23,6 +23,15 @@ _HOOKS = str(Path(__file__).with_name("hooks"))
 _SKIPPED_FOLDERS = ("site-packages", "node_modules", "__pycache__")
 
 
+def with_hooks_on_path(env: Mapping[str, str], layout: Layout) -> dict[str, str]:
+    """Adds the variables that are the same for all of a node's ranks and launches. They start no hook yet."""
+    dumps = str(layout.out / "diagnostics" / "nccl-trace-rank-")
+    hooked = {"PYTHONFAULTHANDLER": "1", "TORCH_FR_DUMP_TEMP_FILE": dumps, **env}
+    hooked["PYTHONPATH"] = os.pathsep.join(filter(None, [_HOOKS, env.get("PYTHONPATH")]))
+    hooked["MUSTER_NAMESAKES"] = " ".join(_namesakes(layout.checkout))
+    return hooked
+
+
 class Inspector:
     """Looks into the Python processes of one rank, through the files that their hooks keep in `folder`."""
 
@@ -34,10 +43,7 @@ class Inspector:
 
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
         """Returns a rank's variables with those added that load the hooks and start coverage."""
-        dumps = str(self._layout.out / "diagnostics" / "nccl-trace-rank-")
-        hooked = {"PYTHONFAULTHANDLER": "1", "TORCH_FR_DUMP_TEMP_FILE": dumps, **env, RANK_MARK: str(self.folder)}
-        hooked["PYTHONPATH"] = os.pathsep.join(filter(None, [_HOOKS, env.get("PYTHONPATH")]))
-        hooked["MUSTER_NAMESAKES"] = " ".join(_namesakes(self._layout.checkout))
+        hooked = {**with_hooks_on_path(env, self._layout), RANK_MARK: str(self.folder)}
         if "PYTHONPATH" in (self._spec.role().script or ""):
             hooked["PATH"] = os.pathsep.join([self._wrap_commands(env), env.get("PATH", os.defpath)])
         if self._spec.coverage:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -12,6 +13,7 @@ from collections.abc import Mapping
 
 from .events import Fault
 from .links import Link, Message, listen_on, serve
+from .preloading import ForkServer
 from .preparation import python_of
 from .process import Process
 from .rank import Assignment, NodeContext, Rank, Wiring
@@ -48,22 +50,13 @@ class Launcher:
         self._env = job_environment(context, order)
 
     def start(self) -> None:
-        spec, order = self._context.spec, self._order
-        node, world_size = spec.position.node, spec.world_size
-        for local in range(spec.ranks_per_node):
-            rank = node * spec.ranks_per_node + local
-            variables = {
-                "RANK": rank,
-                "LOCAL_RANK": local,
-                "WORLD_SIZE": world_size,
-                "LOCAL_WORLD_SIZE": spec.processes,
-                "NODE_RANK": node,
-                "GROUP_RANK": node,
-                "MASTER_ADDR": order["hosts"][0],
-                "MASTER_PORT": order["port"],
-            }
-            given = {name: str(value) for name, value in variables.items()} if spec.launcher == "plain" else {}
-            self._start_rank(rank, order["group"], world_size, {**self._env, **given})
+        spec = self._context.spec
+        for rank, variables in self._rank_variables().items():
+            env = {**self._env, **(variables if spec.launcher == "plain" else {})}
+            if self._context.preloads.in_use:  # whose imports must not hold up the node
+                background(self._start_rank, rank, self._order["group"], spec.world_size, env)
+            else:
+                self._start_rank(rank, self._order["group"], spec.world_size, env)
 
     def hear(self, order: Message) -> None:
         """Takes a message from another node's launcher."""
@@ -81,11 +74,26 @@ class Launcher:
         self.freeze()
         for_each(self.running(), Rank.kill)
 
+    def _rank_variables(self) -> dict[int, dict[str, str]]:
+        """Returns the number of each of this node's ranks, with the variables by which PyTorch forms a group."""
+        spec, node = self._context.spec, self._context.spec.position.node
+        shared = {
+            "WORLD_SIZE": str(spec.world_size),
+            "LOCAL_WORLD_SIZE": str(spec.processes),
+            "NODE_RANK": str(node),
+            "GROUP_RANK": str(node),
+            "MASTER_ADDR": self._order["hosts"][0],
+            "MASTER_PORT": str(self._order["port"]),
+        }
+        ranks = enumerate(range(node * spec.ranks_per_node, (node + 1) * spec.ranks_per_node))
+        return {rank: {"RANK": str(rank), "LOCAL_RANK": str(local), **shared} for local, rank in ranks}
+
     def _start_rank(
         self, number: int, group: str, world_size: int, env: Mapping[str, str], wiring: Wiring | None = None
     ) -> Rank | None:
         session, done = self._order["session"], self._order["done"]
-        assignment = Assignment(number, group, world_size, next(_serials), env, session, done, wiring or Wiring())
+        server, wiring = self._context.preloads.server_for(number, env), wiring or Wiring()
+        assignment = Assignment(number, group, world_size, next(_serials), env, session, done, wiring, "", server)
         with self._lock:
             if self._closed:
                 return None
@@ -100,22 +108,52 @@ class Torchrun(Launcher):
         context = self._context
         self._listener = listen_on("127.0.0.1", 0)
         self._workers: list[Link] = []
+        self._process: Process | None = None
         serve(self._listener, context.spec.token, self._serve_worker)
+        background(self._run_torchrun)
+
+    def kill(self) -> None:
+        super().kill()
+        if self._process:
+            self._process.signal(signal.SIGKILL)
+        self._listener.close()
+        for worker in self._workers:
+            worker.hang_up()
+
+    def _run_torchrun(self) -> None:
+        context, server = self._context, self._start_fork_servers()
         env = {**self._env, "MUSTER_TOKEN": context.spec.token}
         if context.spec.elastic:
             env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # else a node that comes late ends the job
         worker = [sys.executable, "-I", "-S", script("worker"), str(self._listener.getsockname()[1])]
         command = [python_of(env), "-m", "torch.distributed.run", *self._options(), "--no_python", *worker]
         log = f"diagnostics/torchrun-node-{context.spec.position.node}.log"
-        self._process = Process(command, env, context.workdir, lambda data: context.recorder.log(log, data))
-        background(self._await_end)
+        write = functools.partial(context.recorder.log, log)
+        with self._lock:
+            if self._closed:
+                return
+            self._process = Process(command, env, context.workdir, write, starter=server)
+        self._await_end(self._process)
 
-    def kill(self) -> None:
-        super().kill()
-        self._process.signal(signal.SIGKILL)
-        self._listener.close()
-        for worker in self._workers:
-            worker.hang_up()
+    def _start_fork_servers(self) -> ForkServer | None:
+        """Starts the ranks' servers under the variables that torchrun is expected to give.
+
+        Returns the first, if it has PyTorch. torchrun is then forked from it too, and imports nothing itself.
+        """
+        preloads = self._context.preloads
+        if not preloads.in_use:
+            return None
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        defaults |= {"OMP_NUM_THREADS": "1"} if self._context.spec.processes > 1 else {}
+        given = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        first, *others = [
+            (rank, {**defaults, **self._env, **given, **variables}, True)
+            for rank, variables in self._rank_variables().items()
+        ]
+        for each in others:
+            background(preloads.server_for, *each)
+        server = preloads.server_for(*first)
+        return server if server and any(each.partition(".")[0] == "torch" for each in server.modules) else None
 
     def _options(self) -> list[str]:
         spec, host, port = self._context.spec, self._order["hosts"][0], self._order["port"]
@@ -161,18 +199,18 @@ class Torchrun(Launcher):
         if not rank.ended.wait(1):
             rank.kill()
 
-    def _await_end(self) -> None:
-        code = self._process.wait()
-        self._process.drain(1)
+    def _await_end(self, process: Process) -> None:
+        code = process.wait()
+        process.drain(1)
         spec = self._context.spec
         if self._closed or (spec.elastic and code == 0):
             return
         if not (spec.elastic and self.ranks):
-            self._context.recorder.emit(self._fault(code))
+            self._context.recorder.emit(self._fault(code, process.tail()))
         self._context.tell({"type": "launcher-failed"})
 
-    def _fault(self, code: int) -> Fault:
-        node, tail = self._context.spec.position.node, self._process.tail()
+    def _fault(self, code: int, tail: str) -> Fault:
+        node = self._context.spec.position.node
         message = f"torchrun ended with exit code {code} on node {node}"
         if "No module named 'torch" in tail:
             python = os.path.basename(python_of(self._env))

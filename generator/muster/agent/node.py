@@ -19,6 +19,7 @@ from .harvest import FileGatherer, record_gpus
 from .launchers import Launcher, Torchrun, job_environment
 from .links import Link, Message, dial, hub_ports, listen_on_any, serve
 from .mpi.launcher import Mpi
+from .preloading import Preloads
 from .preparation import NotReady, Preparation
 from .process import kill_marked
 from .rank import NodeContext
@@ -46,6 +47,7 @@ class NodeAgent:
         self._linked = threading.Event()
         self._launcher: Launcher | None = None
         self._service: Service | None = None
+        self._preloads: Preloads | None = None
         self._reported_bytes, self._reported_at = 0, 0.0
         # None while the job runs; then whether node 0 said that all launches had been made.
         self._finished: bool | None = None
@@ -197,6 +199,8 @@ class NodeAgent:
 
     def _context(self) -> NodeContext:
         prepared = self._preparation
+        workdir = prepared.workdir / self._spec.working_directory
+        self._preloads = self._preloads or Preloads(self._layout, self._spec, self._recorder, prepared.sources, workdir)
         return NodeContext(
             self._layout,
             self._spec,
@@ -206,6 +210,7 @@ class NodeAgent:
             self._tell,
             prepared.sources,
             prepared.driver_cuda,
+            self._preloads,
         )
 
     def _freeze_service(self, service: Service, with_stacks: bool) -> None:
@@ -230,6 +235,8 @@ class NodeAgent:
             self._launcher.kill()
         if self._service:
             self._service.stop()
+        if self._preloads:
+            self._preloads.close()
         code = self._exit_code()
         if code and not (self._layout.out / "diagnostics" / "nvidia-smi.txt").exists():
             record_gpus(self._layout)

@@ -15,6 +15,7 @@ import threading
 import tty
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from .threads import background, wait_until
 
@@ -30,10 +31,30 @@ def shell(script: str, env: Mapping[str, str]) -> list[str]:
     return [bash, "--noprofile", "--norc", "-eo", "pipefail", "-c", script] if bash else ["sh", "-e", "-c", script]
 
 
+class Child(Protocol):
+    """A process that has been started."""
+
+    pid: int
+
+    def wait(self) -> int: ...
+
+    def poll(self) -> int | None: ...
+
+
+class Starter(Protocol):
+    """Another way to start a process."""
+
+    def start(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, output: int, descriptors: Sequence[int]
+    ) -> Child | None:
+        """Returns None if it cannot."""
+
+
 class Process:
     """A child process in a session of its own. Its stdout and stderr both go to `on_output`.
 
-    They are a pipe, or with `terminal` a pseudo-terminal, on which C and Fortran hold back no line.
+    They are a pipe, or with `terminal` a pseudo-terminal, on which C and Fortran hold back no line. A `starter` is
+    asked first to start it.
     """
 
     def __init__(
@@ -44,6 +65,7 @@ class Process:
         on_output: Callable[[bytes], None],
         pass_fds: Sequence[int] = (),
         terminal: bool = False,
+        starter: Starter | None = None,
     ) -> None:
         self._on_output = on_output
         self._tail = b""
@@ -56,7 +78,8 @@ class Process:
             tty.setraw(writing)
             env = {**env, "TERM": "dumb"}
         with open(writing, "wb") as output:
-            self._child = subprocess.Popen(
+            started = starter.start(argv, env, cwd, writing, pass_fds) if starter else None
+            self._child: Child = started or subprocess.Popen(
                 argv,
                 env=env,
                 cwd=cwd,

@@ -15,6 +15,7 @@ from pathlib import Path
 from .events import Notice, RankCollected, RankEnded, RankObserved, RankStarted, TestReported, TestStarted, from_dict
 from .inspection import Inspector
 from .links import Link, Message
+from .preloading import ForkServer, Preloads
 from .preparation import python_of
 from .process import Process, shell
 from .pytest_reports import PytestReport
@@ -42,6 +43,7 @@ class NodeContext:
     tell: Callable[[Message], None]
     sources: CheckoutIndex
     driver_cuda: int | None
+    preloads: Preloads
 
     @property
     def workdir(self) -> Path:
@@ -86,6 +88,7 @@ class Assignment:
     done: list[str]
     wiring: Wiring
     name: str = ""
+    fork_server: ForkServer | None = None
 
 
 class Rank:
@@ -159,7 +162,7 @@ class Rank:
         self.channel = Link(ours)
         alone, root = self._context.spec.launcher == "none", str(self._context.root)
         chosen = {"done": assignment.done, "session": assignment.session, "selection": self._context.spec.selection}
-        self.channel.send({**chosen, "rank": self.number, "starts_own_workers": alone, "root": root})
+        self._orders = {**chosen, "rank": self.number, "starts_own_workers": alone, "root": root}
         self.channel.listen(self._hear_pytest)
         env["MUSTER_PYTEST_CHANNEL"] = str(theirs.fileno())
         env.setdefault("PYTHONHASHSEED", "0")  # sets of parameters must come out in one order on all ranks
@@ -167,12 +170,17 @@ class Rank:
         arguments = role.pytest[assignment.session]
         disabled = " ".join([*arguments, env.get("PYTEST_ADDOPTS", "")])
         command += [option for plugin, option in _PYTEST_OPTIONS.items() if f"no:{plugin}" not in disabled]
+        descriptors, server = [theirs.fileno(), *wiring.descriptors], assignment.fork_server
+        if server:
+            on_output(server.printed())
         with theirs:
-            return Process(command + arguments, env, workdir, on_output, [theirs.fileno(), *wiring.descriptors])
+            return Process(command + arguments, env, workdir, on_output, descriptors, starter=server)
 
     def _hear_pytest(self, message: Message) -> None:
         kind = message.pop("type")
-        if kind == "started":
+        if kind == "hello" and self.channel:  # twice, from a fork that has started afresh
+            self.channel.send(self._orders)
+        elif kind == "started":
             self._context.recorder.emit(TestStarted(self.number, self.group, **message))
         elif kind == "reported":
             message["text"] = self._context.with_short_paths(message["text"])

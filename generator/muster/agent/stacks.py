@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
-_NOISE = re.compile(r'File ".*(/_pytest/|/pluggy/|/pytest/__main__|runpy|/muster_pytest)|^Extension modules: ')
+_NOISE = re.compile(
+    r'File ".*(/_pytest/|/pluggy/|/pytest/__main__|runpy|/muster_pytest|/muster_fork_server)|^Extension modules: '
+)
 # The thread that answers the agent, and a rank that only waits for the next test.
 _OUR_OWN = re.compile(r'muster_hook\.py|muster_pytest\.py", line \d+ in _meet')
 

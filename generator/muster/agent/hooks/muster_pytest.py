@@ -32,6 +32,8 @@ def pytest_addoption(parser: Any, pluginmanager: Any) -> None:
         pluginmanager.register(results, "muster-results")
         pluginmanager.register(importlib.import_module("muster_selection").Selection(agent), "muster-selection")
         pluginmanager.register(Lockstep(agent, results), "muster-rank")
+        if guard := getattr(sys.modules.get("muster_first_import"), "guard", None):
+            pluginmanager.register(Preloaded(guard), "muster-preload")
 
 
 class Agent:
@@ -43,6 +45,7 @@ class Agent:
         self._console = open(os.dup(2), "wb")  # noqa: SIM115
         self._encode, self._decode = json.JSONEncoder().encode, json.JSONDecoder().decode
         self._current_pid, self._pid = os.getpid, os.getpid()
+        self.send(type="hello")
         self.orders = self.receive()
         # On one machine each node has a folder of its own, which must not make its tests' ids differ.
         root = self.orders["root"]
@@ -195,6 +198,21 @@ class Lockstep:
         if hook and self._seconds_saving < 2 + (started - self._began) / 20:
             hook.save_coverage(True)
             self._seconds_saving += self._clock() - started
+
+
+class Preloaded:
+    """Fails a test that has asked more of a preloaded module than it can give. See muster_first_import.py."""
+
+    def __init__(self, guard: Any) -> None:
+        self._guard = guard
+
+    def pytest_collection_finish(self) -> None:
+        self._guard.collecting = False
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self) -> None:
+        if self._guard.failure:
+            pytest.fail(self._guard.failure, pytrace=False)
 
 
 class _Attempt:

@@ -107,6 +107,8 @@ class ImportWatcher:
         if script and not script.startswith("-"):
             self._note_file("__main__", script if script.startswith("/") else f"{getcwd()}/{script}")
         self._look_at_modules()
+        for name in self._watchers.keys() & sys.modules.keys():  # which `preload` has imported
+            _quietly(self._watchers[name], sys.modules[name])
         sys.meta_path.insert(0, self)
         atexit.register(_quietly, self._look_at_modules)
 

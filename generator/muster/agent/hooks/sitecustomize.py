@@ -15,11 +15,5 @@ def _load_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-if os.environ.get("MUSTER_HOOK"):
-    importlib.import_module("muster_hook").install(os.environ["MUSTER_HOOK"])
-    if sys.version_info >= (3, 12):
-        importlib.import_module("muster_forks").install()
-# After coverage has started, whose own look at the sources runs none of them.
-if os.environ.get("MUSTER_WITNESS") and sys.version_info >= (3, 8):
-    importlib.import_module("muster_witness").install(os.environ["MUSTER_WITNESS"])
+importlib.import_module("muster_start").install()
 _load_hidden_sitecustomize()

@@ -1,0 +1,194 @@
+"""Imports a rank's `preload` modules, and then forks a process for each launch. agent/preloading.py is the other side.
+
+usage: python -m muster_fork_server DESCRIPTOR OUTPUT_FILE MODULE...
+
+Each launch gets two forks. The second becomes the rank, and the first waits for it and tells the agent its exit code.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+with importlib.import_module("muster_imports").ImportIsolation():
+    import atexit
+    import gc
+    import json
+    import runpy
+    import signal
+    import socket
+    import weakref
+    from typing import Any
+
+    _hazards = importlib.import_module("muster_fork_hazards")
+    _first_import = importlib.import_module("muster_first_import")
+    _ctypes = importlib.import_module("ctypes")
+
+_ROOM = "MUSTER_ROOM_FOR_MARK"
+# These hold the numbers of descriptors, which change on the way here.
+_DESCRIPTOR_VARIABLES = ("PMI_FD", "MUSTER_PYTEST_CHANNEL")
+_MAX_DESCRIPTORS = 16
+
+
+class ForkServer:
+    """The process from which all of one rank's launches are forked."""
+
+    def __init__(self, agent: socket.socket) -> None:
+        self._agent = agent
+        getenv = _ctypes.CDLL(None).getenv
+        getenv.restype = _ctypes.c_void_p
+        self._room = getenv(_ROOM.encode()) - len(_ROOM) - 1, len(os.environ.pop(_ROOM))
+        self._first_env = dict(os.environ)
+        self._imports = _first_import.EarlyImports()
+        self._exit_handlers: list[tuple[Any, Any, Any]] = []
+        self._preloading = True
+
+    def preload(self, modules: list[str]) -> bool:
+        """Imports the modules, and tells the agent about each. Returns whether all of them can be forked."""
+        self._note_exit_handlers()
+        hazards, watched = _hazards.Hazards(), list[str]()
+        for module in modules:
+            _send(self._agent, importing=module)
+            before = set(sys.modules)
+            try:
+                with hazards.refusing_mpi(), self._imports.observing():
+                    importlib.import_module(module)
+                hazard = hazards.find()
+            except _hazards.StartsMpi:
+                hazard = _hazards.STARTS_MPI
+            except Exception as error:
+                hazard = f"cannot be imported ({type(error).__name__}: {error})"
+            if hazard:
+                _send(self._agent, refused=module, why=hazard)
+                return False
+            loaded = {name: _first_import.namespace_of(sys.modules[name]) for name in set(sys.modules) - before}
+            files = {name: each["__file__"] for name, each in loaded.items() if isinstance(each.get("__file__"), str)}
+            _send(self._agent, files=files, reads=self._imports.variables_read(module))
+            watched += loaded if module != "pytest" else []
+        self._imports.finish(watched)
+        self._preloading = False
+        _send(self._agent, ready=True)
+        return True
+
+    def serve(self) -> tuple[dict[str, Any], socket.socket, list[int]] | None:
+        """Returns None when the agent has hung up. In a fork that is to be a launch, it returns what was asked for."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        gc.freeze()  # else each fork would copy every object to collect it
+        on_child = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        while descriptors := socket.recv_fds(self._agent, 1, _MAX_DESCRIPTORS)[1]:
+            if not os.fork():
+                self._agent.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                line = socket.socket(fileno=descriptors[0])
+                with line.makefile("rb") as lines:
+                    request = json.loads(lines.readline())
+                if pid := os.fork():
+                    _await_launch(pid, line, descriptors[1:])
+                signal.signal(signal.SIGCHLD, on_child)
+                return request, line, descriptors[1:]
+            for each in descriptors:
+                os.close(each)
+        return None
+
+    def become(self, request: dict[str, Any], line: socket.socket, descriptors: list[int]) -> None:
+        """Makes this fork what `python -m MODULE ...` would be, and runs that module."""
+        os.setsid()
+        os.sched_setaffinity(0, request["cpus"])
+        os.chdir(request["cwd"])
+        env, (output, *passed) = request["env"], descriptors
+        renumbered = dict(zip(map(str, request["descriptors"]), map(str, passed)))
+        env.update({name: renumbered[env[name]] for name in _DESCRIPTOR_VARIABLES if env.get(name) in renumbered})
+        for each in (1, 2):
+            os.dup2(output, each)
+        for each in (output, line.fileno()):
+            os.set_inheritable(each, False)
+        self._bear_mark(env.get("MUSTER_HOOK", ""))
+        _send(line, pid=os.getpid())
+
+        def start_afresh() -> None:
+            os.chdir(request["cwd"])
+            for each in (1, 2):
+                os.dup2(output, each)
+            for each in passed:
+                os.set_inheritable(each, True)
+            os.execve(request["argv"][0], request["argv"], env)
+
+        _, _, module, *arguments = sys.orig_argv = request["argv"]  # type: ignore[attr-defined,unused-ignore]
+        sys.argv[:] = ["-m", *arguments]
+        self._take_on(env, keep_what_imports_set=module == "pytest")
+        _hazards.make_independent()
+        importlib.invalidate_caches()
+        importlib.import_module("muster_start").install()
+        self._take_over_exit_handlers()
+        if module == "pytest":
+            self._imports.guard(lambda module, why: _send(line, unfit=module, why=why), start_afresh)
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+    def _bear_mark(self, folder: str) -> None:
+        """Writes the rank's mark where /proc shows it. That is the memory of the first variables, not the current."""
+        address, size = self._room
+        mark = os.fsencode(f"MUSTER_HOOK={folder}")[:size].ljust(size, b"\0")
+        _ctypes.memmove(address, mark, size)
+
+    def _take_on(self, env: dict[str, str], keep_what_imports_set: bool) -> None:
+        earlier = self._first_env if keep_what_imports_set else dict(os.environ)
+        for name in earlier.keys() - env.keys():
+            os.environ.pop(name, None)
+        os.environ.update({name: value for name, value in env.items() if earlier.get(name) != value})
+
+    def _note_exit_handlers(self) -> None:
+        register = atexit.register
+
+        def noting(function: Any, /, *arguments: Any, **options: Any) -> Any:
+            if self._preloading:
+                self._exit_handlers.append((function, arguments, options))
+            return register(function, *arguments, **options)
+
+        atexit.register = noting
+
+    def _take_over_exit_handlers(self) -> None:
+        """Has the modules' handlers run while coverage still measures, as they would after a fresh start."""
+        for function, _, _ in self._exit_handlers:
+            atexit.unregister(function)
+        for function, arguments, options in self._exit_handlers:
+            atexit.register(function, *arguments, **options)
+        # What a module has made, such as a temporary folder, is also for the next launch. The server removes it.
+        for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+            finalizer.atexit = False
+
+
+def _await_launch(pid: int, line: socket.socket, its_descriptors: list[int]) -> None:
+    """Tells the agent how the launch has ended, and exits."""
+    try:
+        for each in its_descriptors:
+            os.close(each)
+        _send(line, exit_code=os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    finally:
+        os._exit(0)
+
+
+def _send(
+    connection: socket.socket,
+    _encode: Any = json.JSONEncoder().encode,  # noqa: B008  (a test may have mocked json)
+    **message: object,
+) -> None:
+    connection.sendall(_encode(message).encode() + b"\n")
+
+
+def main(descriptor: str, output: str, *modules: str) -> None:
+    with open(output, "wb") as file:
+        for each in (1, 2):
+            os.dup2(file.fileno(), each)
+    os.set_inheritable(int(descriptor), False)
+    server = ForkServer(socket.socket(fileno=int(descriptor)))
+    if launch := server.preload(list(modules)) and server.serve():
+        server.become(*launch)
+    else:
+        atexit._run_exitfuncs()
+        os._exit(0)  # tearing the modules down would take longer than all else
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

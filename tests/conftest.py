@@ -19,7 +19,7 @@ from tests.support.engines import Engines
 from tests.support.hosts import Hosts
 from tests.support.lab import PROGRAMS, Lab
 from tests.support.repo import Repo
-from tests.support.tools import CORPUS, HOST_PACKAGES, SSH_CLIENT, TOOLS, installed
+from tests.support.tools import CORPUS, HOST_PACKAGES, MUSTER_CACHE, SSH_CLIENT, TOOLS, installed
 
 OTHER_CLUSTER = os.environ.get("MUSTER_TEST_KUBECONFIG")
 REAL_ACCOUNT = os.environ.get("MUSTER_TEST_REAL_ACCOUNT")
@@ -28,16 +28,18 @@ _CI_VARIABLES = ("GITHUB_", "RUNNER_", "ACTIONS_", "MUSTER_", "GIT_", "NO_COLOR"
 _CREDENTIALS = ("AWS_", "AZURE_", "AZUREML_", "ARM_", "GOOGLE_", "CLOUDSDK_", "KUBECONFIG", "KUBERNETES_")
 _FIXED = {
     "GIT_CONFIG_GLOBAL": os.devnull,
+    "MUSTER_CACHE_DIR": str(MUSTER_CACHE),
     **{f"GIT_{who}_NAME": "Test" for who in ("AUTHOR", "COMMITTER")},
     **{f"GIT_{who}_EMAIL": "test@example.com" for who in ("AUTHOR", "COMMITTER")},
 }
-# For where there is no sandbox: the SDKs find no login, and ask no metadata service for one.
+# For where there is no sandbox: the SDKs find no login, and ask no metadata service for one. Nor is an index asked.
 _NO_LOGINS = {
     "KUBECONFIG": os.devnull,
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
+    "PIP_INDEX_URL": (TOOLS / "no-index").as_uri(),
     "DOCKER_HOST": f"unix://{os.devnull}",
 }
 

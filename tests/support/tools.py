@@ -9,12 +9,16 @@ TOOLS = Path(os.environ.get("MUSTER_TEST_TOOLS") or _CACHE / "muster-test-tools"
 CORPUS = Path(os.environ.get("MUSTER_TEST_CORPUS") or REPOSITORY.parent / "shared" / "corpus")
 NODE_MODULES = TOOLS / "parser" / "node_modules"
 WHEELHOUSE = TOOLS / "wheelhouse"
+# muster's own cache, which has all of coverage's tracers.
+MUSTER_CACHE = TOOLS / "muster-cache"
 # Makes pip and uv install from the wheelhouse alone, under act and in the lab's pods too.
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(WHEELHOUSE), "UV_OFFLINE": "1", "UV_FIND_LINKS": str(WHEELHOUSE)}
 # For every job. Its pytest would take most of a second to load this environment's plugins, and the idle threads of
 # PyTorch and NumPy would spin on the cores that the other ranks need.
 FRUGAL = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
 OTHER_PYTHONS = ("3.9", "3.10", "3.15")
+# Only coverage is tried on these, where the tracers and sys.monitoring differ.
+MORE_PYTHONS = ("3.12", "3.14")
 # Each has a folder of its own: both are the module `pytest_mpi`, and one starts MPI in any pytest that finds it.
 MPI_PLUGINS = {"pytest-mpi": "0.6", "mpi-pytest": "2026.0"}
 # Debian's packages for the SSH and Slurm hosts. Each entry is unpacked, with what it needs and this machine lacks, into

@@ -146,8 +146,8 @@ class Preparation:
             return True
         return self._spec.borrowed and self._command().installs
 
-    def _command(self) -> _CommandText:
-        return _CommandText(self._spec.role(), self.env, self.workdir / self._spec.working_directory)
+    def _command(self) -> CommandText:
+        return CommandText(self._spec.role(), self.env, self.workdir / self._spec.working_directory)
 
     def _is_read_only(self) -> bool:
         """Says whether `setup` could install nothing into the node's Python, and does not install for the user."""
@@ -272,7 +272,7 @@ class Preparation:
             raise NotReady(Fault(Reason.SETUP, message, self._node, excerpt=process.tail()))
 
 
-class _CommandText:
+class CommandText:
     """The text of a job's command, with that of the shell scripts and makefiles that it names."""
 
     def __init__(self, role: Role, env: Mapping[str, str], workdir: Path) -> None:
@@ -293,6 +293,11 @@ class _CommandText:
     def switches(self) -> bool:
         """Says whether its Python or packages may differ from the node's. A false alarm only puts the check off."""
         return bool(_SWITCHES.search(self._text)) or "PYTHONPATH=" in self._text
+
+    @property
+    def may_change_python(self) -> bool:
+        """Says whether it may run another interpreter than the node's, and not only add packages to that one."""
+        return bool(_SWITCHES.search(re.sub(r"\b(uv +)?pip[\d.]* +install\b", "", self._text)))
 
     @property
     def installs(self) -> bool:

@@ -111,8 +111,11 @@ class LaneRun:
             if not steps_of(cell.cluster, "prepare"):
                 state.source = source_digest(state.root, excluded)
             checkout, extra = cell.job.settings.checkout, around_lanes.prepared_files(self.lane)
-            results = state.out if measures_coverage(self.lane.cells) else None
-            packed = pack(state.root, checkout, state.folder, exclude=excluded, extra=extra, results=results)
+            cells = self.lane.cells
+            results = state.out if measures_coverage(cells) else None
+            packed = pack(
+                state.root, checkout, state.folder, exclude=excluded, extra=extra, results=results, cells=cells
+            )
             state.payloads[key] = (str(packed.path), packed.size, packed.sha256)
             state.save()
         path, size, sha256 = state.payloads[key]

@@ -20,12 +20,13 @@ from muster.agent.spec import Layout
 from muster.core.errors import BadInput
 from muster.model.backend import Payload
 from muster.model.job import Checkout
+from muster.model.plan import Cell
 from muster.run.checkout import checkout_files
 
 _LAYOUT = Layout(Path())
 _LIBRARIES = ("coverage", "tomli")
-# Each loads only on a Python that it fits. Byte code spares a node half a second, and the tracer speeds measuring.
-_SPEED_UPS = (f"*.{sys.implementation.cache_tag}.pyc", "coverage/tracer.*.so")
+# It spares a node with the same Python half a second.
+_BYTE_CODE = f"*.{sys.implementation.cache_tag}.pyc"
 _BLOCK = 1 << 20
 # Below this size, or above this ratio, compressing takes longer than sending.
 _COMPRESS_FROM = 4 << 20
@@ -41,16 +42,20 @@ def pack(
     exclude: Sequence[Path],
     extra: Sequence[Path] = (),
     results: Path | None = None,
+    cells: Sequence[Cell] = (),
 ) -> Payload:
     """Packs a payload into `destination_folder`, or raises BadInput.
 
     `exclude` and `extra` are files or folders, absolute or relative to `root`. Given the `results` folder, it also
-    packs what measures coverage, and takes the snapshot that this is reported from, at `snapshot_of` the payload.
+    packs what measures coverage in the Pythons of these `cells`, and takes the snapshot that this is reported from, at
+    `snapshot_of` the payload.
     """
     destination_folder.mkdir(parents=True, exist_ok=True)
     files = dict(_runtime_files(_LIBRARIES if results else ()))
     found: dict[str, str] = {}
     with tempfile.TemporaryDirectory(dir=destination_folder) as scratch:
+        if results:
+            files |= _tracer_files(root, cells, Path(scratch))
         if checkout is not None:
             found = checkout_files(root, checkout, Path(scratch).resolve(), [*exclude, destination_folder], extra)
             files |= {f"{_LAYOUT.checkout}/{name}": path for name, path in found.items()}
@@ -88,9 +93,22 @@ def _runtime_files(libraries: Sequence[str]) -> Iterator[tuple[str, str]]:
             compileall.compile_dir(folder, quiet=2)
         for path in sorted(folder.rglob("*")):
             # Little of `packaging` is ever imported, so its byte code would cost more to send than it saves.
-            speeds_up = package != "packaging" and any(map(path.match, _SPEED_UPS))
+            speeds_up = package != "packaging" and path.match(_BYTE_CODE)
             if path.is_file() and (path.suffix not in (".pyc", ".so", ".pyd") or speeds_up):
                 yield str(target / path.relative_to(folder)), os.path.realpath(path)
+
+
+def _tracer_files(root: Path, cells: Sequence[Cell], scratch: Path) -> dict[str, str]:
+    """Returns the same for coverage's compiled tracers, and for the note on why some are missing."""
+    from muster.agent.hooks.muster_tracer import TRACERS, WHY_MISSING
+    from muster.run.tracers import get_tracers, kinds_for
+
+    tracers = get_tracers(kinds_for(cells, root))
+    files = {f"{tracers.version}/{name}": path for name, path in tracers.files.items()}
+    if tracers.why_missing:
+        files[WHY_MISSING] = scratch / WHY_MISSING
+        files[WHY_MISSING].write_text(tracers.why_missing, encoding="utf-8", errors="replace")
+    return {str(_LAYOUT.libraries / TRACERS / name): os.path.realpath(path) for name, path in files.items()}
 
 
 def _worth_compressing(paths: Sequence[str]) -> bool:

@@ -95,7 +95,8 @@ class Payloads(contextlib.ExitStack):
     def pack(self, lanes: Sequence[Lane]) -> None:
         """Packs each checkout that these lanes need, and that is not packed yet. Raises BadInput."""
         excluded = musters_own_paths(self._out, self._states)
-        results = self._out if measures_coverage(cell for lane in lanes for cell in lane.cells) else None
+        cells = [cell for lane in lanes for cell in lane.cells]
+        results = self._out if measures_coverage(cells) else None
         for lane in lanes:
             self._baselines[lane.id] = look_up(self._root, lane.cells)
             extra = around_lanes.prepared_files(lane)
@@ -103,7 +104,15 @@ class Payloads(contextlib.ExitStack):
                 if (key := payload_key(cell)) not in self._packed:
                     with tempfile.TemporaryDirectory(dir=private_folder()) as scratch:
                         checkout = cell.job.settings.checkout
-                        made = pack(self._root, checkout, Path(scratch), exclude=excluded, extra=extra, results=results)
+                        made = pack(
+                            self._root,
+                            checkout,
+                            Path(scratch),
+                            exclude=excluded,
+                            extra=extra,
+                            results=results,
+                            cells=cells,
+                        )
                         paths = [made.path, *([snapshot_of(made.path)] if results else [])]
                         self._packed[key] = (made, {path.name: self.enter_context(path.open("rb")) for path in paths})
 

@@ -29,8 +29,9 @@ _SET_BY_PLUGINS = ("report:exclude_lines", "report:partial_branches", "report:in
 
 def start(settings: dict[str, Any], report_gap: Callable[[str], None]) -> tuple[Any, bool]:
     """Starts to measure. Returns the measurement's `Store`, and whether the project wants it saved on SIGTERM."""
-    import coverage
-
+    tracing = importlib.import_module("muster_tracer")
+    tracers = tracing.Tracers(settings["libraries"])
+    coverage = tracers.import_coverage()
     # The project's `patch = subprocess` starts its measurement before this one, which has to lie beneath it.
     earlier: Any = coverage.Coverage.current()
     saves_itself = earlier and earlier._auto_save
@@ -41,11 +42,15 @@ def start(settings: dict[str, Any], report_gap: Callable[[str], None]) -> tuple[
         on_sigterm = bool(_get(ours, "sigterm"))
         _configure(ours, settings)
         _import_plugins(ours, here, report_gap)
+        tracing.choose_core(ours)
         if earlier:
             earlier.stop()
         try:
-            ours.start()
-            store = importlib.import_module("muster_store").Store(coverage, ours, _label(ours, settings))
+            with tracing.own_tool_id():
+                ours.start()
+            switch = tracing.Switch(ours._collector)
+            store = importlib.import_module("muster_store").Store(ours, switch, _label(ours, settings))
+            tracers.tell_if_slow(coverage, ours)
         finally:
             if earlier:
                 earlier._auto_save = saves_itself

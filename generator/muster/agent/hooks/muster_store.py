@@ -8,26 +8,35 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import json
 import os
+import posix  # tests mock the functions of `os`, and leave these alone
 import sys
-from posix import getpid, urandom
 from typing import Any
 
 _HOOKS = os.path.dirname(os.path.realpath(__file__)) + "/"
 _SECONDS_TO_WAIT_FOR_LOCK = 10
+_NOTHING: frozenset[Any] = frozenset()
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Store:
-    """Writes this process's coverage data files. `label` becomes their context, and says what the job asked for."""
+    """Writes this process's coverage data files.
 
-    def __init__(self, coverage: Any, measurement: Any, label: str) -> None:
-        self._new_data, self._ours, self._label = coverage.CoverageData, measurement, label
+    `switch` turns the measurement off and on. `label` goes into each file, and says what the job asked for.
+    """
+
+    def __init__(self, measurement: Any, switch: Any, label: str) -> None:
+        self._ours, self._switch, self._label = measurement, switch, label
         self._base_name = measurement.config.data_file
         self._lock = _thread.RLock()
-        self._files: dict[bool, Any] = {}  # by whether they hold branches
+        self._journal = _Journal(self._base_name, label)
+        # Both by collector and source file: what has been written, and how much the collector then held.
         self._saved: dict[Any, dict[str, set[Any]]] = {measurement._collector: {}}
-        never_run = [path for path, _ in measurement._inorout.find_possibly_unexecuted_files()]
-        self._file_for(measurement._collector.branch).touch_files(never_run)
+        self._sizes: dict[Any, dict[str, int]] = {}
+        never_run = {path: () for path, _ in measurement._inorout.find_possibly_unexecuted_files()}
+        (self._journal.add_arcs if measurement._collector.branch else self._journal.add_lines)(never_run)
+        self._seen = {measurement._collector}
         self._follow_other_tools(type(measurement._collector))
         os.register_at_fork(before=self.hold, after_in_parent=self.release, after_in_child=self._begin_in_child)
 
@@ -49,11 +58,12 @@ class Store:
         return ""
 
     def start_over(self) -> None:
-        """Makes the next save write everything into new files, since those in use may be incomplete."""
-        self._files, self._saved = {}, {collector: {} for collector in list(self._saved)}
+        """Makes the next save write everything into a new file, since the one in use may be incomplete."""
+        self._journal = _Journal(self._base_name, self._label)
+        self._sizes, self._saved = {}, {collector: {} for collector in list(self._saved)}
 
     def hold(self) -> None:
-        """Keeps other threads from saving, since a save that is cut short damages the file."""
+        """Keeps other threads from saving, since a save that is cut short is lost."""
         self._lock.acquire(timeout=_SECONDS_TO_WAIT_FOR_LOCK)
 
     def release(self) -> None:
@@ -61,39 +71,37 @@ class Store:
             self._lock.release()
 
     def _begin_in_child(self) -> None:
-        self._lock, self._files = _thread.RLock(), {}
+        self._lock, self._journal = _thread.RLock(), _Journal(self._base_name, self._label)
 
     def _save_from(self, collector: Any) -> None:
-        saved = self._saved[collector]
-        fresh = {
-            name: set(found.copy()).difference(saved.get(name, ())) for name, found in collector.data.copy().items()
-        }
-        if fresh := {name: found for name, found in fresh.items() if found}:
+        saved, sizes = self._saved[collector], self._sizes.setdefault(collector, {})
+        # A set only grows, so one of the same size has nothing new. The size is read first, as it may grow meanwhile.
+        grown = [
+            (name, size, found)
+            for name, found in collector.data.copy().items()
+            if (size := len(found)) != sizes.get(name, 0)
+        ]
+        if fresh := {name: new for name, _, found in grown if (new := found.difference(saved.get(name, _NOTHING)))}:
             # Only a collector knows how its version packs branches, so a copy of it does the writing.
             writer = object.__new__(type(collector))
-            vars(writer).update(vars(collector), covdata=self._file_for(collector.branch), tracers=[], file_tracers={})
+            vars(writer).update(vars(collector), covdata=self._journal, tracers=[], file_tracers={})
             vars(writer).update(mapped_file_dict=dict, _activity=lambda: True, _clear_data=lambda: None)
             writer.data = {name: set(found) for name, found in fresh.items()}
             type(collector).flush_data(writer)
             for name, found in fresh.items():
                 saved.setdefault(name, set()).update(found)
-
-    def _file_for(self, branch: bool) -> Any:
-        if branch not in self._files:
-            data = self._new_data(f"{self._base_name}.{getpid()}.{urandom(6).hex()}")
-            data.set_context(self._label)
-            # A context is written with the first measurement, and even an empty one will do.
-            (data.add_arcs if branch else data.add_lines)({_HOOKS: []})
-            self._files[branch] = data
-        return self._files[branch]
+        sizes.update((name, size) for name, size, _ in grown)
 
     def _follow_other_tools(self, collector_class: Any) -> None:
         """Takes lines from pytest-cov and `coverage run`, whose measurements pause this one."""
         start = collector_class.start
 
         def start_followed(collector: Any) -> None:
-            if collector not in self._saved:
-                self._follow(collector)
+            if collector not in self._seen:
+                self._seen.add(collector)
+                _keep_out_of_hooks(collector)
+                if not self._switch.runs_beside_others:
+                    self._follow(collector)
                 self._pause_with_pytest_cov()
             start(collector)
 
@@ -104,16 +112,14 @@ class Store:
         controller = getattr(sys.modules.get("pytest_cov.engine"), "CovController", None)
         if controller is None or controller.pause.__module__ == __name__:
             return
-        pause, resume, ours = controller.pause, controller.resume, self._ours._collector
+        pause, resume = controller.pause, controller.resume
 
         def pause_both(theirs: Any) -> None:
             pause(theirs)
-            if ours._collectors[-1] is ours:
-                ours.pause()
+            self._switch.off()
 
         def resume_both(theirs: Any) -> None:
-            if ours._collectors[-1] is ours:
-                ours.resume()
+            self._switch.on()
             resume(theirs)
 
         controller.pause, controller.resume = pause_both, resume_both
@@ -125,9 +131,7 @@ class Store:
 
         def should_either_trace(filename: str, frame: Any) -> Any:
             theirs = should_trace(filename, frame)
-            if filename.startswith(_HOOKS):
-                theirs.trace = False
-            elif theirs.trace:
+            if theirs.trace:
                 only_ours.discard(theirs.source_filename)
             elif (ours := self._ours._should_trace(filename, frame)).trace and not ours.file_tracer:
                 theirs.trace, theirs.source_filename = True, ours.source_filename
@@ -135,9 +139,59 @@ class Store:
             return theirs
 
         def save_and_flush() -> Any:
-            self.save(True)
-            return flush_data()
+            self.hold()
+            try:
+                self.save(True)
+                return flush_data()
+            finally:
+                self._sizes.pop(collector, None)  # it has been emptied
+                self.release()
 
         self._saved[collector] = {}
         collector.should_trace, collector.flush_data = should_either_trace, save_and_flush
         collector.mapped_file_dict = lambda data: mapped({k: v for k, v in data.copy().items() if k not in only_ours})
+
+
+def _keep_out_of_hooks(collector: Any) -> None:
+    should_trace = collector.should_trace
+
+    def unless_a_hook(filename: str, frame: Any) -> Any:
+        decision = should_trace(filename, frame)
+        if filename.startswith(_HOOKS):
+            decision.trace = False
+        return decision
+
+    collector.should_trace = unless_a_hook
+
+
+class _Journal:
+    """One process's data file, which a collector takes for coverage's own. report/coverage/data.py reads it.
+
+    It has a line of JSON for the label, and one for each save. Appending is some fifty times cheaper than a transaction
+    of SQLite, and a kill can damage only the last line.
+    """
+
+    def __init__(self, base_name: str, label: str) -> None:
+        self._path = f"{base_name}.{posix.getpid()}.{posix.urandom(6).hex()}.jsonl"
+        self._heading = _encode({"muster-coverage": 1, "label": label}) + "\n"
+
+    def add_lines(self, found: dict[str, Any]) -> None:
+        self._append("lines", found)
+
+    def add_arcs(self, found: dict[str, Any]) -> None:
+        self._append("arcs", found)
+
+    def add_file_tracers(self, found: dict[str, str]) -> None:
+        """Does nothing, since the report has no plugins."""
+
+    def _append(self, kind: str, found: dict[str, Any]) -> None:
+        record = _encode({kind: {name: list(each) for name, each in found.items()}})
+        data = f"{self._heading}{record}\n".encode()
+        # Opened each time, since the program may close descriptors that it does not know.
+        file = posix.open(self._path, posix.O_WRONLY | posix.O_CREAT | posix.O_APPEND, 0o644)
+        try:
+            while data:
+                data = data[posix.write(file, data) :]
+        finally:
+            posix.close(file)
+        self._heading = ""

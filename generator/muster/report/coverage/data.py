@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sqlite3
 from collections.abc import Callable, Collection, Iterable
@@ -12,6 +13,7 @@ from coverage import CoverageData
 from coverage.exceptions import CoverageException
 
 _SQLITE_HEADER = b"SQLite format 3\0"
+_JOURNAL_HEADER = b'{"muster-coverage":'[: len(_SQLITE_HEADER)]
 _LABEL = "muster:"
 
 
@@ -63,23 +65,46 @@ class Measurement:
         found = cls()
         try:
             with path.open("rb") as file:
-                # Given anything else, coverage would write a new database over the evidence.
-                if file.read(len(_SQLITE_HEADER)) != _SQLITE_HEADER:
-                    raise DamagedData("it is empty or not a coverage data file")
+                start = file.read(len(_SQLITE_HEADER))
+                if start == _JOURNAL_HEADER:
+                    found._add_journal(start + file.read(), rename)
+                    return found
+            # Given anything else, coverage would write a new database over the evidence.
+            if start != _SQLITE_HEADER:
+                raise DamagedData("it is empty or not a coverage data file")
             data = CoverageData(str(path))
             try:
                 data.read()
                 for context in data.measured_contexts():
-                    if context.startswith(_LABEL):
-                        found.asked = CoverageRequest(**json.loads(context.removeprefix(_LABEL)))
+                    found._take_label(context)
                 for recorded in data.measured_files():
                     if name := rename(recorded):
                         found._add_file(name, data, recorded)
             finally:
                 data.close(force=True)
-        except (CoverageException, sqlite3.Error, OSError, TypeError, ValueError) as error:
+        except (CoverageException, sqlite3.Error, OSError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise DamagedData(str(error).rpartition(": ")[2]) from error
         return found
+
+    def _take_label(self, context: str) -> None:
+        if context.startswith(_LABEL):
+            self.asked = CoverageRequest(**json.loads(context.removeprefix(_LABEL)))
+
+    def _add_journal(self, content: bytes, rename: Callable[[str], str | None]) -> None:
+        """Adds a file of agent/hooks/muster_store.py. A last line without an end is a save that was cut short."""
+        heading, *saves = map(json.loads, content.split(b"\n")[:-1])
+        self._take_label(heading["label"])
+        rename = functools.cache(rename)
+        for save in saves:
+            for recorded, pairs in save.get("arcs", {}).items():
+                if name := rename(recorded):
+                    arcs = [(int(start), int(end)) for start, end in pairs]
+                    self.arcs.setdefault(name, set()).update(arcs)
+                    self.lines.setdefault(name, set()).update(line for arc in arcs for line in arc if line > 0)
+            for recorded, lines in save.get("lines", {}).items():
+                if name := rename(recorded):
+                    self.lines.setdefault(name, set()).update(map(int, lines))
+                    self.lines_only |= bool(lines)
 
     def _add_file(self, name: str, data: CoverageData, recorded: str) -> None:
         # The file of a child that forked after a save has branches without saying so.

@@ -1,0 +1,192 @@
+"""Gives coverage the fastest way to trace that this Python can have, and tells the user if only the slow one is left.
+
+The payload has coverage's compiled tracer for each kind of Python, as run/tracers.py chose them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from typing import Any
+
+# Among the payload's libraries: TRACERS/VERSION/KIND.so, or that with PACKED after it, and why there are no more.
+TRACERS, PACKED, WHY_MISSING = "muster-tracers", ".zlib", "missing.txt"
+_TRACER = "coverage.tracer"
+_GREEN_THREADS = {"greenlet", "eventlet", "gevent"}
+# No standard tool claims these ids of sys.monitoring.
+_FREE_TOOL_IDS = (4, 3)
+_INSTALL = "install coverage in that Python, in the image or in `setup`"
+
+
+def own_kind() -> str:
+    """Returns what a compiled module has to fit to load here, such as `cp313t-glibc-x86_64`."""
+    name = "cp" if sys.implementation.name == "cpython" else sys.implementation.name
+    python = f"{name}{sys.version_info[0]}{sys.version_info[1]}{'t' if 't' in sys.abiflags else ''}"
+    system = "macos" if sys.platform == "darwin" else "musl"
+    with contextlib.suppress(ValueError, OSError):
+        if (os.confstr("CS_GNU_LIBC_VERSION") or "").startswith("glibc"):
+            system = "glibc"
+    return f"{python}-{system}-{os.uname().machine.replace('arm64', 'aarch64')}"
+
+
+class Tracers:
+    """The compiled tracers among a node's `libraries`."""
+
+    def __init__(self, libraries: str) -> None:
+        self._libraries, self._folder = libraries, f"{libraries}/{TRACERS}"
+        self._trouble = ""
+
+    def import_coverage(self) -> Any:
+        """Imports coverage, and lends it a tracer if it has none."""
+        sys.meta_path.insert(0, self)
+        # Images often forbid byte code, and each process would then compile muster's copy for half a second.
+        forbidden = sys.dont_write_bytecode
+        if forbidden and (found := PathFinder.find_spec("coverage")):
+            sys.dont_write_bytecode = not self._is_ours(found.origin)
+        try:
+            return importlib.import_module("coverage")
+        finally:
+            sys.dont_write_bytecode = forbidden
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != _TRACER or PathFinder.find_spec(name, path):
+            return None
+        # Only the very same version will do, since they pack branches in different ways.
+        version = getattr(sys.modules.get("coverage.version"), "__version__", "")
+        file = f"{self._folder}/{version}/{own_kind()}.so"
+        if not os.path.exists(file) and os.path.exists(file + PACKED):
+            try:
+                _unpack(file)
+            except Exception as error:
+                self._trouble = f"it could not be unpacked: {getattr(error, 'strerror', error)}"
+        if not os.path.exists(file):
+            return None
+        spec = ModuleSpec(name, ExtensionFileLoader(name, file), origin=file)
+        spec.has_location = True
+        return spec
+
+    def tell_if_slow(self, coverage: Any, measurement: Any) -> None:
+        """Adds a Notice to the node's events, once for each kind of Python, unless the project wants that tracer."""
+        if measurement._collector.tracer_name() != "PyTracer" or _chosen_core(measurement) == "pytrace":
+            return
+        python, system, machine = own_kind().split("-")
+        name = "Python" if python.startswith("cp") else sys.implementation.name
+        which = f"{name} {sys.version_info[0]}.{sys.version_info[1]}{'t' if 't' in sys.abiflags else ''}"
+        why, fix = self._cause(coverage)
+        message = (
+            f"coverage has only its slow tracer in the node's {which} ({system}, {machine}), so pure Python code may "
+            f"take 20 times as long: {why}. To measure at full speed, {fix}"
+        )
+        root = os.path.dirname(os.path.dirname(self._libraries))
+        with contextlib.suppress(OSError):
+            open(f"{root}/scratch/slow-tracer-{python}-{system}", "x").close()
+            with open(f"{root}/out/events.jsonl", "ab", buffering=0) as events:
+                events.write(json.dumps({"event": "Notice", "message": message}).encode() + b"\n")
+
+    def _cause(self, coverage: Any) -> tuple[str, str]:
+        """Returns why there is no compiled tracer, and what to do about it."""
+        if sys.implementation.name != "cpython":
+            return "its compiled tracer is only for CPython", "use CPython, or else set `coverage: false`"
+        if not self._is_ours(coverage.__file__):
+            why = f"that Python's own coverage {coverage.__version__} has no compiled tracer that loads"
+            return why, "install it from a wheel for that Python, or uninstall it so that muster's copy is used"
+        if os.path.exists(f"{self._folder}/{coverage.__version__}/{own_kind()}.so"):
+            error = getattr(sys.modules.get("coverage.core"), "IMPORT_ERROR", "").rpartition(".so: ")[2]
+            return f"muster's compiled tracer does not load there ({error})", _INSTALL
+        if self._trouble:
+            return f"muster brought a compiled tracer, but {self._trouble}", _INSTALL
+        with contextlib.suppress(OSError), open(f"{self._folder}/{WHY_MISSING}", encoding="utf-8") as file:
+            index = "let the runner reach a package index (PIP_INDEX_URL names a mirror)"
+            return f"the runner could not fetch the compiled one, since {file.read()}", f"{index}, or {_INSTALL}"
+        return "muster brought no compiled tracer for it", _INSTALL
+
+    def _is_ours(self, file: str | None) -> bool:
+        return (file or "").startswith(f"{self._libraries}/")
+
+
+def _unpack(file: str) -> None:
+    draft = f"{file}.{os.getpid()}"
+    with open(file + PACKED, "rb") as packed, open(draft, "wb") as unpacked:
+        unpacked.write(importlib.import_module("zlib").decompress(packed.read()))
+    os.replace(draft, file)
+
+
+def _chosen_core(measurement: Any) -> str | None:
+    config = measurement.config
+    return "pytrace" if config.timid else getattr(config, "core", None) or os.environ.get("COVERAGE_CORE")
+
+
+def choose_core(measurement: Any) -> None:
+    """Chooses between the compiled tracer and sys.monitoring, where the project has not."""
+    config = measurement.config
+    if sys.version_info < (3, 12) or _chosen_core(measurement) or not hasattr(config, "core"):
+        return
+    if _GREEN_THREADS & {*config.concurrency}:
+        config.core = "ctrace"  # the default of Python 3.14 would refuse to start
+    elif _TRACER not in sys.modules and not config.branch:
+        config.core = "sysmon"
+
+
+@contextlib.contextmanager
+def own_tool_id() -> Iterator[None]:
+    """Has a measurement that starts in this block leave coverage's id in sys.monitoring to the job's own tools."""
+    monitoring: Any = getattr(sys, "monitoring", None)
+    tracer_class = getattr(sys.modules.get("coverage.sysmon"), "SysMonitor", None)
+    if not (monitoring and tracer_class):
+        yield
+        return
+    start = tracer_class.start
+
+    def start_apart(tracer: Any) -> Any:
+        tracer.myid = next((each for each in _FREE_TOOL_IDS if monitoring.get_tool(each) is None), tracer.myid)
+        return start(tracer)
+
+    tracer_class.start = start_apart
+    try:
+        yield
+    finally:
+        tracer_class.start = start
+
+
+class Switch:
+    """Turns a started collector off and on, for a test that is not to be measured.
+
+    One that has its own id in sys.monitoring goes on beside other collectors. If those paused it, as they do any other,
+    it would never again see the functions that it had already met.
+    """
+
+    def __init__(self, collector: Any) -> None:
+        self._collector = collector
+        self._tool = getattr(collector.tracers[0], "myid", None)
+        self._callbacks: dict[int, Any] = {}
+        self.runs_beside_others = self._tool in _FREE_TOOL_IDS
+        if self.runs_beside_others:
+            collector.pause = collector.resume = collector.post_fork = lambda: None
+            collector.stop = self._stop
+
+    def off(self) -> None:
+        if self.runs_beside_others:
+            monitoring = vars(sys)["monitoring"]
+            for name in ("LINE", "PY_RETURN", "BRANCH_LEFT", "BRANCH_RIGHT"):
+                if (event := getattr(monitoring.events, name, None)) and event not in self._callbacks:
+                    self._callbacks[event] = monitoring.register_callback(self._tool, event, None)
+        elif self._collector._collectors[-1] is self._collector:
+            self._collector.pause()
+
+    def on(self) -> None:
+        if self.runs_beside_others:
+            while self._callbacks:
+                vars(sys)["monitoring"].register_callback(self._tool, *self._callbacks.popitem())
+        elif self._collector._collectors[-1] is self._collector:
+            self._collector.resume()
+
+    def _stop(self) -> None:
+        type(self._collector).pause(self._collector)
+        with contextlib.suppress(ValueError):  # a collector that starts in a fork drops its parent's
+            self._collector._collectors.remove(self._collector)

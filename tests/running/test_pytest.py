@@ -136,3 +136,33 @@ def test_coverage_is_kept_beside_pytest_cov(repo):
     repo.muster("run")
 
     assert hit_lines(repo, "library.py") == {1, 2, 3, 4}
+
+
+def test_ranks_stay_in_step_when_only_one_has_more_to_tell_node_0(repo):
+    """A rank asks for its next test on a line of its own, but through its agent after a notice or a failure."""
+    source = """
+        @pytest.mark.parametrize("n", range(150))
+        def test_it(n, request):
+            if n % 3 == RANK:
+                request.config.pluginmanager.get_plugin("muster-rank")._notice("more")
+            with open(os.environ["TRACE"], "a") as trace:
+                trace.write(f"{n}\\n")
+    """
+    write_tests(repo, source, env={"TRACE": str(repo.temp / "trace")})
+
+    repo.muster("run")
+
+    assert (repo.temp / "trace").read_text().split() == [str(n) for n in range(150) for _ in range(2)]
+
+
+def test_a_rank_that_is_killed_has_lost_no_result(repo):
+    source = """
+        @pytest.mark.parametrize("n", range(200))
+        def test_it(n):
+            if n == 199: os.kill(os.getpid(), 9)
+    """
+    write_tests(repo, source)
+
+    repo.muster("run", code=1)
+
+    assert [each["outcome"] for each in repo.result()["tests"]] == ["passed"] * 199 + ["failed"]

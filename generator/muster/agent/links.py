@@ -35,14 +35,19 @@ class Link:
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self.closed = threading.Event()
         if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in {**_SILENT_LOSS, "TCP_NODELAY": 1}.items():
-                if hasattr(socket, name):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            _tune(connection)
         background(self._write)
 
     def send(self, message: Message) -> None:
         self._outbox.put(message)
+
+    def answer(self, message: Message) -> None:
+        """Sends a short message from this thread, to a peer that waits for it and is sent nothing else."""
+        with contextlib.suppress(OSError):
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def peer(self) -> tuple[str, int]:
+        return self._socket.getpeername()[:2]  # type: ignore[no-any-return]
 
     def hang_up(self) -> None:
         """Closes the sending side, after all queued messages have gone out."""
@@ -73,6 +78,13 @@ class Link:
             while (message := self._outbox.get()) is not None:
                 self._socket.sendall(json.dumps(message).encode() + b"\n")
             self._socket.shutdown(socket.SHUT_WR)
+
+
+def _tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in {**_SILENT_LOSS, "TCP_NODELAY": 1}.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def listen_on(address: str, port: int) -> socket.socket:
@@ -133,6 +145,14 @@ def dial(address: str, ports: Sequence[int], token: str, seconds: float) -> Link
         if time.monotonic() - began >= seconds or time.monotonic() - routed >= _SECONDS_WITHOUT_ROUTE:
             raise errors[0]
         pause(began, 0.03)
+
+
+def dial_again(hub: Link, token: str, hello: Message) -> socket.socket:
+    """Opens another connection to a hub, for another process to use. Raises OSError."""
+    connection = _greeted(*hub.peer(), token)
+    _tune(connection)
+    connection.sendall(json.dumps({**hello, "token": token}).encode() + b"\n")
+    return connection
 
 
 def _greeted(address: str, port: int, token: str) -> socket.socket:

@@ -17,7 +17,7 @@ from .conductor import Conductor
 from .events import Fault, NodeEnded, NodeStarted, NodeStopped, PeerLost
 from .harvest import FileGatherer, record_gpus
 from .launchers import Launcher, Torchrun, job_environment
-from .links import Link, Message, dial, hub_ports, listen_on_any, serve
+from .links import Link, Message, dial, dial_again, hub_ports, listen_on_any, serve
 from .mpi.launcher import Mpi
 from .preloading import Preloads
 from .preparation import NotReady, Preparation
@@ -30,10 +30,12 @@ from .spec import NODE_MARK, Layout, Spec
 from .threads import background, wait_until
 
 _LAUNCHERS = {"none": Launcher, "plain": Launcher, "torchrun": Torchrun, "mpi": Mpi, "batch": BatchLauncher}
+# Each takes a descriptor and two threads on node 0.
+_MOST_LINES = 128
 
 
 class NodeAgent:
-    """One node's agent. Threads post work to a single loop, which is the only one to touch its state."""
+    """One node's agent. Threads post work to a single loop, which keeps its state."""
 
     def __init__(self, layout: Layout, spec: Spec) -> None:
         self._layout, self._spec, self._number = layout, spec, spec.position.node
@@ -41,6 +43,8 @@ class NodeAgent:
         self._preparation = Preparation(layout, spec, self._recorder)
         self._gatherer = FileGatherer(layout, spec, self._preparation.workdir)
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # Held by the loop while it works. The ranks' own lines reach the conductor without a turn of the loop.
+        self._turn = threading.Lock()
         self._conductor = Conductor(spec, self._recorder.emit) if self._number == 0 else None
         self._hub_ports = [spec.position.hub_port] if spec.position.hub_port else hub_ports(spec.token)
         self._links: list[Link] = []
@@ -72,10 +76,14 @@ class NodeAgent:
 
     def _run_loop_once(self) -> None:
         try:
+            work = None
             with contextlib.suppress(queue.Empty):
-                self._work.get(timeout=0.1 if self._conductor else 0.3)()
-            if self._conductor and self._finished is None:
-                self._conductor.tick()
+                work = self._work.get(timeout=0.1 if self._conductor else 0.3)
+            with self._turn:
+                if work:
+                    work()
+                if self._conductor and self._finished is None:
+                    self._conductor.tick()
             self._report_output()
             if self._layout.stop.exists():
                 self._leave(NodeStopped(self._number))
@@ -110,6 +118,9 @@ class NodeAgent:
 
         def admit(hello: Message, link: Link) -> None:
             node = hello["node"]
+            if "rank" in hello:
+                self._listen_to_rank(link, node, hello["rank"], hello["group"])
+                return
             self._links.append(link)
             self._post(conductor.join, node, hello["address"], link.send)
             link.listen(lambda heard: self._post(conductor.hear, node, heard), lambda: self._post(conductor.lose, node))
@@ -135,6 +146,27 @@ class NodeAgent:
         link.listen(
             lambda order: self._post(self._obey, order), lambda: self._post(self._leave, PeerLost(self._number, 0))
         )
+
+    def _open_line(self, rank: int, group: str) -> socket.socket | None:
+        """Returns a connection by which a rank's pytest reaches the conductor. With None, it goes through here."""
+        if self._spec.world_size > _MOST_LINES:
+            return None
+        if self._conductor:
+            ours, theirs = socket.socketpair()
+            self._listen_to_rank(Link(ours), 0, rank, group)
+            return theirs
+        try:
+            return dial_again(self._links[0], self._spec.token, {"node": self._number, "rank": rank, "group": group})
+        except OSError:
+            return None
+
+    def _listen_to_rank(self, line: Link, node: int, rank: int, group: str) -> None:
+        def hear(message: Message) -> None:
+            with self._turn:
+                if self._conductor and self._finished is None:
+                    self._conductor.hear(node, {**message, "rank": rank, "group": group, "answer": line.answer})
+
+        line.listen(hear, line.hang_up)
 
     def _tell(self, message: Message) -> None:
         """Sends a message to the conductor on node 0, as soon as there is a connection."""
@@ -183,7 +215,7 @@ class NodeAgent:
         elif kind in ("freeze", "kill"):
             background(self._stop_ranks, kind, self._launcher)
         for rank in self._launcher.running() if self._launcher else []:
-            if kind == "barrier-open" and rank.channel:
+            if kind == "barrier-open" and rank.channel and rank.number not in order.get("answered", ()):
                 rank.channel.send(order)
             elif kind == "blocked?" and rank.number in order["ranks"]:
                 background(rank.report_blockage)
@@ -211,6 +243,7 @@ class NodeAgent:
             prepared.sources,
             prepared.driver_cuda,
             self._preloads,
+            self._open_line,
         )
 
     def _freeze_service(self, service: Service, with_stacks: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import os
 import re
 import resource
@@ -12,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import tty
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +22,8 @@ from typing import Protocol
 from .threads import background, wait_until
 
 _TAIL_BYTES = 32 << 10
+# A pipe holds at least this much, so a writer that brought less in one pause has not had to wait.
+_FLOOD_BYTES, _SECONDS_TO_GATHER = 4 << 10, 0.01
 # Linux no longer enforces this limit, and Python has no name for it.
 _RLIMIT_LOCKS = 10
 _MPI_SEGMENT = re.compile(rb"/dev/shm/(?:mpich_|sm_segment|vader_segment)\S+$", re.MULTILINE)
@@ -69,7 +73,7 @@ class Process:
     ) -> None:
         self._on_output = on_output
         self._tail = b""
-        self._drained = threading.Event()
+        self._awaited, self._drained = threading.Event(), threading.Event()
         # Through sh, a command that is missing is an exit code and a message like any other failure.
         if not shutil.which(argv[0], path=env.get("PATH")):
             argv = ["/bin/sh", "-c", 'exec "$@"', "sh", *argv]
@@ -89,7 +93,7 @@ class Process:
                 start_new_session=True,
                 pass_fds=pass_fds,
             )
-        background(self._pump, reading)
+        background(self._pump, reading, not terminal)
 
     @property
     def session(self) -> int:
@@ -103,6 +107,7 @@ class Process:
 
     def drain(self, seconds: float) -> bool:
         """Waits for the end of the output. Returns False if something that the child started still holds it open."""
+        self._awaited.set()
         return self._drained.wait(seconds)
 
     def tail(self) -> str:
@@ -124,10 +129,16 @@ class Process:
                     outside.append(pid)
         return outside
 
-    def _pump(self, descriptor: int) -> None:
+    def _pump(self, descriptor: int, has_room: bool) -> None:
+        """Passes the output on. A trickle is left to gather, which costs far less than a read for each word."""
+        last_flood = -math.inf
         while data := _read_some(descriptor):
             self._tail = (self._tail + data)[-_TAIL_BYTES:]
             self._on_output(data)
+            if len(data) >= _FLOOD_BYTES:
+                last_flood = time.monotonic()
+            elif has_room and time.monotonic() - last_flood > 1:
+                self._awaited.wait(_SECONDS_TO_GATHER)
         os.close(descriptor)
         self._drained.set()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .events import Fault, TestsCollected
@@ -32,6 +33,8 @@ class PytestRound(FixedRound):
         self._maxfail = 0
         # {rank: its report}, of the ranks that wait to be told whether to go on.
         self._between_tests: dict[int, Message] = {}
+        # {rank: how to answer it}, of those that have asked on their own line.
+        self._answers: dict[int, Callable[[Message], None]] = {}
         self._test = ""
         self._test_deadline = math.inf
         self._tests_begun = 0
@@ -64,7 +67,8 @@ class PytestRound(FixedRound):
             self._between_tests[message["rank"]] = message
         elif kind == "rank-ended" and self._test:
             self._session.failed.add(self._test)
-        if self._between_tests and self.absent() == self.all_ranks and not self.stopping:
+        may_be_all = len(self._between_tests) + len(self.ended) + len(self.leaving) >= len(self.all_ranks)
+        if self._between_tests and may_be_all and self.absent() == self.all_ranks and not self.stopping:
             self._decide_next_test()
 
     def tick(self) -> None:
@@ -80,13 +84,14 @@ class PytestRound(FixedRound):
     def _decide_next_test(self) -> None:
         reports = list(self._between_tests.values())
         self._between_tests, self._test = {}, ""
+        self._answers = {each["rank"]: each["answer"] for each in reports if "answer" in each}
         upcoming = {each["test"] for each in reports}
         if self.ended or self.leaving or (not self._tests_begun and not self._collected_alike()):
             self._end_pytest()
         elif upcoming == {None}:
             self._complete = True
             self.cancel_stop()
-            self.participants.tell_all({"type": "barrier-open", "go": False})
+            self._answer(go=False)
         # Ranks that failed in different places have left the process group in an unknown state.
         elif len(upcoming) > 1 or len({each["failure"] for each in reports}) > 1:
             self._end_pytest()
@@ -98,12 +103,20 @@ class PytestRound(FixedRound):
         self._test, self._tests_begun = test, self._tests_begun + 1
         self._session.done.append(test)
         self._test_deadline = self.clock() + (self.spec.test_timeout or math.inf)
-        self.participants.tell_all({"type": "barrier-open", "go": True, "own_store": own_store})
+        self._answer(go=True, own_store=own_store)
 
     def _end_pytest(self) -> None:
         self.cancel_stop()
-        self.participants.tell_all({"type": "barrier-open", "go": False})
+        self._answer(go=False)
         self.stop_after_grace(Reason.TEST_FAILED, "pytest did not end")
+
+    def _answer(self, **fields: bool) -> None:
+        """Answers each waiting rank by the way that it has asked: on its own line, or through its node."""
+        order = {"type": "barrier-open", **fields}
+        for answer in self._answers.values():
+            answer(order)
+        if len(self._answers) < len(self.all_ranks):
+            self.participants.tell_all({**order, "answered": list(self._answers)} if self._answers else order)
 
     def _collected_alike(self) -> bool:
         first = self._collected[0]

@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .events import Notice, RankCollected, RankEnded, RankObserved, RankStarted, TestReported, TestStarted, from_dict
+from .events import Notice, RankEnded, RankObserved, RankStarted
 from .inspection import Inspector
-from .links import Link, Message
+from .links import Message
 from .preloading import ForkServer, Preloads
 from .preparation import python_of
 from .process import Process, shell
+from .pytest_channel import PytestChannel
 from .pytest_reports import PytestReport
 from .recorder import Recorder
 from .spec import Layout, Spec
@@ -44,6 +45,8 @@ class NodeContext:
     sources: CheckoutIndex
     driver_cuda: int | None
     preloads: Preloads
+    # Takes a rank and its group, and returns a connection of its own to node 0, if it can have one.
+    open_line: Callable[[int, str], socket.socket | None]
 
     @property
     def workdir(self) -> Path:
@@ -103,7 +106,7 @@ class Rank:
         self.exit_code: int | None = None
         self.ended = threading.Event()
         self.stopped = False
-        self.channel: Link | None = None
+        self.channel: PytestChannel | None = None
         self._on_exit, self._on_return = assignment.wiring.on_exit, assignment.wiring.on_return
         self._stack = ""
         self._finalizing = False
@@ -158,43 +161,34 @@ class Rank:
         if role.pytest is None:
             command = role.argv or shell(role.script or "", env)
             return Process(command, env, workdir, on_output, wiring.descriptors, wiring.terminal)
-        ours, theirs = socket.socketpair()
-        self.channel = Link(ours)
-        alone, root = self._context.spec.launcher == "none", str(self._context.root)
-        chosen = {"done": assignment.done, "session": assignment.session, "selection": self._context.spec.selection}
-        self._orders = {**chosen, "rank": self.number, "starts_own_workers": alone, "root": root}
-        self.channel.listen(self._hear_pytest)
-        env["MUSTER_PYTEST_CHANNEL"] = str(theirs.fileno())
+        self.channel = self._open_channel(assignment)
+        inherited = self.channel.descriptors()
+        env |= {variable: str(number) for variable, number in inherited.items()}
         env.setdefault("PYTHONHASHSEED", "0")  # sets of parameters must come out in one order on all ranks
         command = [python_of(env), "-m", "pytest", "-p", "muster_pytest"]
         arguments = role.pytest[assignment.session]
         disabled = " ".join([*arguments, env.get("PYTEST_ADDOPTS", "")])
         command += [option for plugin, option in _PYTEST_OPTIONS.items() if f"no:{plugin}" not in disabled]
-        descriptors, server = [theirs.fileno(), *wiring.descriptors], assignment.fork_server
+        descriptors, server = [*inherited.values(), *wiring.descriptors], assignment.fork_server
         if server:
             on_output(server.printed())
-        with theirs:
+        try:
             return Process(command + arguments, env, workdir, on_output, descriptors, starter=server)
+        finally:
+            self.channel.handed_over()
 
-    def _hear_pytest(self, message: Message) -> None:
-        kind = message.pop("type")
-        if kind == "hello" and self.channel:  # twice, from a fork that has started afresh
-            self.channel.send(self._orders)
-        elif kind == "started":
-            self._context.recorder.emit(TestStarted(self.number, self.group, **message))
-        elif kind == "reported":
-            message["text"] = self._context.with_short_paths(message["text"])
-            self._context.recorder.emit(TestReported(self.number, self.group, **message))
-            if message["outcome"] == "failed":
-                self._tell({"type": "test-failed", "test": message["test"]})
-        elif kind == "event":
-            self._context.recorder.emit(from_dict({**message, "rank": self.number, "group": self.group}))
-        elif kind == "notice":
-            self._context.recorder.emit(Notice(**message))
-        else:
-            if kind == "collected":
-                self._context.recorder.emit(RankCollected(self.number, self.group))
-            self._tell({"type": kind, **message})
+    def _open_channel(self, assignment: Assignment) -> PytestChannel:
+        context = self._context
+        orders = {
+            "rank": self.number,
+            "session": assignment.session,
+            "done": assignment.done,
+            "selection": context.spec.selection,
+            "starts_own_workers": context.spec.launcher == "none",
+            "root": str(context.root),
+        }
+        line = context.open_line(self.number, self.group)
+        return PytestChannel(orders, self.group, line, context.recorder, self._tell, context.with_short_paths)
 
     def _await_end(self) -> None:
         """Waits for the process, stops whatever it left running, and records how it ended."""
@@ -209,8 +203,7 @@ class Rank:
                 self._inspector.terminate_all(self._process, self._inspector.all_gone, _SECONDS_TO_OBEY_SIGTERM)
                 self._process.drain(5)
         if self.channel:
-            self.channel.closed.wait(5)
-            self.channel.hang_up()
+            self.channel.finish()
         self._on_exit(code == 0 and not self.stopped, self._process.tail())
         self._context.recorder.emit(
             RankObserved(self._context.spec.position.node, self.number, self.group, self._witness.pythons())
@@ -230,7 +223,7 @@ class Rank:
                 finalizing=self._finalizing,
             )
         )
-        self._tell({"type": "rank-ended", "passed": code == 0 and not self.stopped})
+        self._tell({"type": "rank-ended", "passed": code == 0 and not self.stopped, "exit_code": code})
         self.ended.set()
 
     def _tell(self, message: Message) -> None:

@@ -34,9 +34,9 @@ class Recorder:
         self._reserve = layout.root / "reserve"
         self._reserve.write_bytes(bytes(_RESERVE_BYTES))
 
-    def emit(self, event: Event) -> None:
+    def emit(self, *events: Event) -> None:
         with self._lock:
-            self._append(EVENTS, event.to_line())
+            self._append(EVENTS, b"".join(each.to_line() for each in events))
 
     def log(self, path: str, data: bytes) -> None:
         """Appends to a log, unless the size limit or a failed write has cut it short."""

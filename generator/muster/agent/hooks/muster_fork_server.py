@@ -27,7 +27,7 @@ with importlib.import_module("muster_imports").ImportIsolation():
 
 _ROOM = "MUSTER_ROOM_FOR_MARK"
 # These hold the numbers of descriptors, which change on the way here.
-_DESCRIPTOR_VARIABLES = ("PMI_FD", "MUSTER_PYTEST_CHANNEL")
+_DESCRIPTOR_VARIABLES = ("PMI_FD", "MUSTER_PYTEST_CHANNEL", "MUSTER_PYTEST_LINE")
 _MAX_DESCRIPTORS = 16
 
 

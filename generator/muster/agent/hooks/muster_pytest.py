@@ -19,6 +19,7 @@ from typing import Any
 import pytest
 
 _MAX_TEXT = 40_000
+_SECONDS_FOR_SAVES, _SHARE_FOR_SAVES = 0.1, 0.05
 _RANK_LABEL = re.compile(r"(rank|proc\w*)[\W_]*\d", re.IGNORECASE)
 
 Wrapper = Generator[None, Any, None]
@@ -27,7 +28,7 @@ Wrapper = Generator[None, Any, None]
 def pytest_addoption(parser: Any, pluginmanager: Any) -> None:
     # Taken out of the environment: a pytest that a test starts, as Lightning does, is not a rank.
     if channel := os.environ.pop("MUSTER_PYTEST_CHANNEL", None):
-        agent = Agent(int(channel))
+        agent = Agent(int(channel), int(os.environ.pop("MUSTER_PYTEST_LINE", channel)))
         results = Results(agent)
         pluginmanager.register(results, "muster-results")
         pluginmanager.register(importlib.import_module("muster_selection").Selection(agent), "muster-selection")
@@ -36,17 +37,36 @@ def pytest_addoption(parser: Any, pluginmanager: Any) -> None:
             pluginmanager.register(Preloaded(guard), "muster-preload")
 
 
-class Agent:
-    """The plugin's connection to the node's agent."""
+class _Connection:
+    """A socket that carries JSON lines."""
 
-    def __init__(self, channel: int) -> None:
-        os.set_inheritable(channel, False)
-        self._requests, self._replies = open(channel, "wb", closefd=False), open(channel, "rb", closefd=False)  # noqa: SIM115
-        self._console = open(os.dup(2), "wb")  # noqa: SIM115
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        os.set_inheritable(descriptor, False)
+        self._requests = open(descriptor, "wb", closefd=False)  # noqa: SIM115
+        self._replies = open(descriptor, "rb", closefd=False)  # noqa: SIM115
         self._encode, self._decode = json.JSONEncoder().encode, json.JSONDecoder().decode
         self._current_pid, self._pid = os.getpid, os.getpid()
+
+    def send(self, message: dict[str, Any]) -> None:
+        if self._current_pid() == self._pid:  # not from a fork that a test made
+            self._requests.write(self._encode(message).encode() + b"\n")
+            self._requests.flush()
+
+    def receive(self) -> Any:
+        return self._decode(self._replies.readline().decode() or "{}")
+
+
+class Agent:
+    """The plugin's connections: `channel` to the node's agent, and `line` to node 0. See agent/pytest_channel.py."""
+
+    def __init__(self, channel: int, line: int) -> None:
+        self._channel, self._line = _Connection(channel), _Connection(line)
+        # Whether the channel has carried something that node 0 must hear before the next question.
+        self._said_more = True
+        self._console = open(os.dup(2), "wb")  # noqa: SIM115
         self.send(type="hello")
-        self.orders = self.receive()
+        self.orders = self._channel.receive()
         # On one machine each node has a folder of its own, which must not make its tests' ids differ.
         root = self.orders["root"]
         folders = {f"{root}/": "", root: ".", os.environ["MUSTER_NODE_FOLDER"]: "$MUSTER_NODE_FOLDER"}
@@ -58,18 +78,16 @@ class Agent:
         self.done = Counter(self.orders["done"])
 
     def send(self, **message: Any) -> None:
-        if self._current_pid() == self._pid:  # not from a fork that a test made
-            self._requests.write(self._encode(message).encode() + b"\n")
-            self._requests.flush()
+        self._said_more |= message["type"] not in ("started", "reported") or message.get("outcome") == "failed"
+        self._channel.send(message)
 
-    def receive(self) -> Any:
-        return self._decode(self._replies.readline().decode() or "{}")
-
-    def wait(self) -> Any:
-        """Returns the next reply. Another rank may still need this one's MPI to make progress before it comes."""
+    def ask(self, **message: Any) -> Any:
+        """Returns node 0's answer. Another rank may still need this one's MPI to make progress before it comes."""
+        connection, self._said_more = self._channel if self._said_more else self._line, False
+        connection.send(message)
         if mpi := getattr(sys.modules.get("muster_hook"), "mpi_watch", None):
-            mpi.wait_for(self._replies.fileno())
-        return self.receive()
+            mpi.wait_for(connection.descriptor)
+        return connection.receive()
 
     def show(self, text: str) -> None:
         self._console.write(text.encode(errors="replace"))
@@ -182,10 +200,9 @@ class Lockstep:
 
         agent/stacks.py knows this method by its name.
         """
-        self._agent.send(
+        answer = self._agent.ask(
             type="at-barrier", test=test, failure=self._results.last_failure, left_group=_left_torch_group()
         )
-        answer = self._agent.wait()
         if answer.get("own_store") and self._store_port:
             # torchrun's store keeps the addresses of a destroyed group, and the next group would read them.
             self._environment.update(TORCHELASTIC_USE_AGENT_STORE="False", MASTER_PORT=self._store_port)
@@ -195,7 +212,7 @@ class Lockstep:
     def _save_coverage(self) -> None:
         """Saves coverage, so that a crash loses only its own test's lines. It takes a bounded share of the time."""
         hook, started = sys.modules.get("muster_hook"), self._clock()
-        if hook and self._seconds_saving < 2 + (started - self._began) / 20:
+        if hook and self._seconds_saving < _SECONDS_FOR_SAVES + (started - self._began) * _SHARE_FOR_SAVES:
             hook.save_coverage(True)
             self._seconds_saving += self._clock() - started
 

@@ -6,8 +6,10 @@ On the wire a frame is a JSON line, followed by `size` bytes for a chunk.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import stat
 import time
 import zlib
 from collections.abc import Iterator, Mapping
@@ -59,12 +61,12 @@ def fingerprint(path: Path) -> list[int]:
 
 def follow(layout: Layout, offsets: Mapping[str, int], heartbeat: float = HEARTBEAT_SECONDS) -> Iterator[Frame]:
     """Yields what the node's files hold beyond these offsets, until the folder is sealed and all is sent."""
-    sent = dict(offsets)
+    sent, out = dict(offsets), f"{layout.out}/"
 
     def rest_of(path: str, end: int) -> Iterator[Chunk]:
         if sent.get(path, 0) >= end:
             return
-        with (layout.out / path).open("rb") as file:
+        with open(out + path, "rb") as file:
             offset = file.seek(sent.get(path, 0))
             while data := file.read(min(_CHUNK_BYTES, end - offset)):
                 yield Chunk(path, offset, data)
@@ -74,8 +76,8 @@ def follow(layout: Layout, offsets: Mapping[str, int], heartbeat: float = HEARTB
     while True:
         sealed = layout.sealed.exists()
         # Measured first and sent last, so that no event arrives before the output that it speaks of.
-        events_end = (layout.out / EVENTS).stat().st_size if (layout.out / EVENTS).exists() else 0
-        files = _sizes(layout.out, "" if sealed else "logs")
+        events_end = os.path.getsize(out + EVENTS) if os.path.exists(out + EVENTS) else 0
+        files = _sizes(out, "" if sealed else "logs")
         files.pop(EVENTS, None)
         files[EVENTS] = events_end
         for path, end in files.items():
@@ -91,9 +93,15 @@ def follow(layout: Layout, offsets: Mapping[str, int], heartbeat: float = HEARTB
         pause(last_chunk, _POLL_SECONDS)
 
 
-def _sizes(out: Path, under: str) -> dict[str, int]:
-    paths = (Path(folder, name) for folder, _, names in os.walk(out / under) for name in sorted(names))
-    return {path.relative_to(out).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+def _sizes(out: str, under: str) -> dict[str, int]:
+    """Returns the size of each file in this subfolder, by its path from `out`. It is called at every poll."""
+    sizes = {}
+    for folder, _, names in os.walk(out + under):
+        for path in (os.path.join(folder, name) for name in sorted(names)):
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG((status := os.stat(path)).st_mode):
+                    sizes[path[len(out) :]] = status.st_size
+    return sizes
 
 
 def encode(frame: Frame) -> bytes:

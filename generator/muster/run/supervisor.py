@@ -24,6 +24,7 @@ _SECONDS_FOR_SURVIVORS = 10
 # Both outlast an API server that is away for a minute.
 _SECONDS_FOR_SILENT_NODE = 120
 _SECONDS_TO_GATHER = 120
+_SHOWN = (events.Notice, Fault, Retried)
 _PHASES = ("start", "setup", "run", "collect")
 
 
@@ -50,8 +51,9 @@ class Supervisor:
         self._phase = phase if phase in _PHASES else "start"
         # {a condition's name: since when it has held}
         self._since: dict[str, float] = {}
-        # One cause often takes several nodes.
+        # One cause often takes several nodes, and every rank gives the same notice.
         self._told = {fault.message for fault in self.evidence.all(Fault) if fault.gone}
+        self._told |= {notice.message for notice in self.evidence.all(events.Notice)}
 
     def follow(self, seconds: float) -> None:
         """Takes in the new events, and waits at most this long for the first."""
@@ -59,7 +61,9 @@ class Supervisor:
             self._mirror.emit(Fault(Reason.CANCELLED, "the job was cancelled"))
             self._mirror.emit(events.GaveUp())
         for event in self._mirror.new_events(seconds):
-            self._take(event)
+            if isinstance(event, _SHOWN):
+                self._show(event)
+            self.evidence.add(event)
 
     def report(self, event: Event) -> None:
         self._mirror.emit(event)
@@ -78,8 +82,9 @@ class Supervisor:
         self._show_phase()
         self._enforce_deadlines()
 
-    def _take(self, event: Event) -> None:
-        if isinstance(event, events.Notice) and event not in self.evidence.all(events.Notice):
+    def _show(self, event: Event) -> None:
+        if isinstance(event, events.Notice) and event.message not in self._told:
+            self._told.add(event.message)
             console.notice(event.message)
         elif isinstance(event, Fault) and event.gone and event.message not in self._told:
             self._told.add(event.message)
@@ -87,7 +92,6 @@ class Supervisor:
         elif isinstance(event, Retried) and event.number > retries_made(self.evidence):
             self._since.pop("job", None)  # each retry has a `timeout` of its own
             console.notice(f"{self._launch.cell.id}: repeating what did not pass, on the same nodes")
-        self.evidence.add(event)
 
     def _phase_reached(self) -> str:
         evidence = self.evidence

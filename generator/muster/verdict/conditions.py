@@ -201,8 +201,11 @@ class Conditions:
         for rank in self._ranks:
             if rank.deciding and all(each["without_gpu"] for each in rank.deciding):
                 return Finding.unproven(f"the GPUs are there, but on {rank.name} {rank.deciding[0]['without_gpu']}")
+        selections: dict[int, list[str | None]] = {}
+        for rank in self._ranks:
+            selections.setdefault(rank.node, []).extend(each["visible_gpus"] for each in rank.deciding)
         for seen in dict.fromkeys(asked):
-            chosen = [each["visible_gpus"] for rank in self._ranks if rank.node == seen.node for each in rank.deciding]
+            chosen = selections[seen.node]
             if chosen and None not in chosen and (left := _usable(chosen, seen.count)) < needed:
                 what = f"the job's own CUDA_VISIBLE_DEVICES left it {left} of {needed}"
                 return Finding.unproven(f"the GPUs are there, but on node {seen.node} {what}")

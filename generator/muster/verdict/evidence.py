@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import replace
 from typing import TypeVar
 
@@ -20,16 +20,30 @@ class Evidence:
     """One try's events, by their class. Its sets of numbers are sets of nodes."""
 
     def __init__(self, seen: Iterable[Event] = ()) -> None:
-        self._by_kind: dict[type[Event], list[Event]] = {}
+        self._by_kind: defaultdict[type[Event], list[Event]] = defaultdict(list)
+        # {a class: how many of its events have been sorted, and those by their group}
+        self._by_group: dict[type[Event], tuple[int, defaultdict[str, list[Event]]]] = {}
+        self._nodes: dict[type[Event], set[int]] = {events.NodeStarted: set(), events.Collected: set()}
         for event in seen:
             self.add(event)
 
     def add(self, event: Event) -> None:
-        self._by_kind.setdefault(type(event), []).append(event)
+        kind = type(event)
+        self._by_kind[kind].append(event)
+        if kind in self._nodes:
+            self._nodes[kind].add(event.node)  # type: ignore[attr-defined]
 
     def all(self, kind: type[_Event]) -> list[_Event]:
         """Returns the events of exactly this class, in the order in which they came."""
         return self._by_kind.get(kind, [])  # type: ignore[return-value]
+
+    def of_group(self, kind: type[_Event], group: str) -> list[_Event]:
+        """Returns one group's events of a class that has a `group`."""
+        known, found = self._by_group.get(kind) or (0, defaultdict(list))
+        for event in self.all(kind)[known:]:
+            found[event.group].append(event)  # type: ignore[attr-defined]
+        self._by_group[kind] = len(self.all(kind)), found
+        return found[group]  # type: ignore[return-value]
 
     def by_node(self, kind: type[_Event]) -> defaultdict[int, list[_Event]]:
         """Returns the events of a class that has a `node`, by that."""
@@ -44,12 +58,12 @@ class Evidence:
         return replace(submitted, nodes=granted[0].nodes) if granted else submitted
 
     @property
-    def started(self) -> set[int]:
-        return {event.node for event in self.all(events.NodeStarted)}
+    def started(self) -> Set[int]:
+        return self._nodes[events.NodeStarted]
 
     @property
-    def collected(self) -> set[int]:
-        return {event.node for event in self.all(events.Collected)}
+    def collected(self) -> Set[int]:
+        return self._nodes[events.Collected]
 
     @property
     def finished(self) -> bool:
@@ -69,14 +83,14 @@ class Evidence:
     def all_passed(self, group: str, size: int) -> bool:
         """Says whether each rank of the group was seen to start, and to end well by itself."""
         codes = (0, PYTEST_FOUND_NOTHING) if self.job.pytest and self.job.allow_no_tests else (0,)
-        started = {each.rank for each in self.all(events.RankStarted) if each.group == group}
-        ends = (each for each in self.all(events.RankEnded) if each.group == group)
+        started = {each.rank for each in self.of_group(events.RankStarted, group)}
+        ends = self.of_group(events.RankEnded, group)
         passed = {each.rank for each in ends if each.exit_code in codes and not each.stopped}
         return started == passed == set(range(size)) and not self.break_of(group)
 
     def break_of(self, group: str) -> events.LaunchBroke | None:
         """Returns the most telling report that the group's launch broke, if there is one."""
-        breaks = (each for each in self.all(events.LaunchBroke) if each.group == group)
+        breaks = self.of_group(events.LaunchBroke, group)
         # A daemon that has died also takes mpirun along, and the ranks' stubs before that.
         return min(breaks, key=lambda each: (each.rank is None, each.secondary, not each.output), default=None)
 
@@ -89,6 +103,12 @@ class Evidence:
         """Returns the starts of all ranks, but in an elastic job only of the round that passed, if one did."""
         group = self.passing_group() if self.job.elastic else None
         return [each for each in dict.fromkeys(self.all(events.RankStarted)) if group in (None, each.group)]
+
+    def deciding_ranks_by_node(self) -> defaultdict[int, set[int]]:
+        ranks = defaultdict(set)
+        for start in self.deciding_ranks():
+            ranks[start.node].add(start.rank)
+        return ranks
 
     def deciding_nodes(self) -> set[int]:
         """Returns the nodes whose files count: not one that was replaced, nor a container that was allowed to fail."""
@@ -108,6 +128,11 @@ class Evidence:
         workers = {each.node for each in self.all(events.ContainerStarted) if each.role == "worker"}
         nodes = self.deciding_nodes() | {each.node for each in self.all(events.ServiceEnded)}
         return nodes & workers or nodes
+
+    def awaits_files(self) -> bool:
+        """Says whether `awaited` has any node. Until nearly all are in, counting them is enough."""
+        too_few = len(self.collected) + len(self.all(Fault)) < self.job.nodes
+        return (too_few and not self.job.elastic) or bool(self.awaited())
 
     def awaited(self) -> set[int]:
         """Returns the nodes whose files are still to come."""

@@ -31,7 +31,7 @@ def is_settled(evidence: Evidence) -> bool:
     if faults and not evidence.all(events.RankStarted):
         is_infrastructure = any(fault.reason.outcome is Outcome.INFRASTRUCTURE for fault in faults)
         return is_infrastructure or not (evidence.awaited() & evidence.started)
-    return not evidence.awaited()
+    return not evidence.awaits_files()
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -190,10 +190,10 @@ def _groups(evidence: Evidence, tests: JudgedTests) -> list[str]:
 
 
 def _failure_of_group(evidence: Evidence, group: str) -> Cause | None:
-    ranks = [each for each in evidence.all(RankEnded) if each.group == group]
+    ranks = evidence.of_group(RankEnded, group)
     if evidence.job.pytest and ranks and all(each.exit_code == PYTEST_FOUND_NOTHING for each in ranks):
         # In a retry, the tests that were to be repeated have the blame.
-        if evidence.job.allow_no_tests or any(each.group == group for each in evidence.all(Retried)):
+        if evidence.job.allow_no_tests or evidence.of_group(Retried, group):
             return None
         message = f"no tests collected by `pytest {_label(evidence, group)}`; set `allow-no-tests` if that is as meant"
         return Cause(Reason.NO_TESTS, message, group=group)
@@ -237,4 +237,4 @@ def _broken_sessions(evidence: Evidence, tests: JudgedTests) -> list[TestResult]
 
 
 def _label(evidence: Evidence, group: str) -> str:
-    return next((each.label for each in evidence.all(events.Launched) if each.group == group), "")
+    return next((each.label for each in evidence.of_group(events.Launched, group)), "")

@@ -22,10 +22,10 @@ _SHARED = (
 def read_gathered(evidence: Evidence, nodes: Mapping[int, Path]) -> Iterator[Event]:
     """Reads the files that the nodes gathered. `nodes` are the runner's copies of their folders."""
     done = {(each.node, each.file) for each in evidence.all(JUnitRead)}
+    ranks = evidence.deciding_ranks_by_node()
     for gathered in evidence.all(FilesGathered):
         files = list(dict.fromkeys(file for files in gathered.junit.values() for file in files))
-        ranks = {each.rank for each in evidence.deciding_ranks() if each.node == gathered.node}
-        shared = len(ranks) > 1 and len(files) == 1
+        shared = len(ranks[gathered.node]) > 1 and len(files) == 1
         for file in (each for each in files if (gathered.node, each) not in done):
             with contextlib.suppress(OSError), (nodes[gathered.node] / JUNIT / file).open("rb") as stream:
                 yield read_junit(gathered.node, file, stream, shared=shared)

@@ -57,16 +57,16 @@ def check_ranks(evidence: Evidence, made_good: Collection[str]) -> Finding:
 def failure_of(evidence: Evidence, group: str) -> Cause | None:
     """Returns why a group of ranks failed and which of them are at fault, or None if none failed by itself."""
     cause = _failure_of_ranks(evidence, group)
-    said = blame.last_lines("".join(each.output for each in evidence.all(events.LauncherSaid) if each.group == group))
+    said = blame.last_lines("".join(each.output for each in evidence.of_group(events.LauncherSaid, group)))
     if cause and said not in cause.excerpt:
         return replace(cause, excerpt=f"{cause.excerpt}\n\nLast lines of mpirun:\n{said}".lstrip())
     return cause
 
 
 def _failure_of_ranks(evidence: Evidence, group: str) -> Cause | None:
-    ranks = sorted((each for each in evidence.all(RankEnded) if each.group == group), key=lambda each: each.rank)
+    ranks = sorted(evidence.of_group(RankEnded, group), key=lambda each: each.rank)
     failed = [each for each in ranks if each.exit_code != 0 and not each.stopped]
-    stop = next((each.reason for each in evidence.all(events.GroupStopped) if each.group == group), None)
+    stop = next((each.reason for each in evidence.of_group(events.GroupStopped, group)), None)
     broke = evidence.break_of(group)
     if not failed and not broke and stop not in (Reason.EARLY_EXIT, Reason.EXIT_CODE):
         return None
@@ -122,19 +122,19 @@ def rank_results(evidence: Evidence, cause: Cause, made_good: Collection[str]) -
     in_order = [each.group for each in evidence.all(events.Launched) if each.group in failed_groups]
     group = cause.group or (in_order[0] if in_order else max(starts, key=lambda each: each.time).group)
     ended = {each.rank: each for each in ends if each.group == group}
-    results = []
+    results, at_fault = [], set(cause.at_fault)
     for start in sorted((each for each in starts if each.group == group), key=lambda each: each.rank):
         end = ended.get(start.rank)
-        status = _status(start.rank, end, cause)
+        status = _status(start.rank in at_fault, end, cause)
         results.append(
             RankResult(start.rank, start.node, end.exit_code if end else None, status, f"logs/rank-{start.rank}.log")
         )
     return results
 
 
-def _status(rank: int, end: RankEnded | None, cause: Cause) -> RankStatus:
-    if rank in cause.at_fault:
-        return "culprit" if rank == cause.culprit else "failed"
+def _status(at_fault: bool, end: RankEnded | None, cause: Cause) -> RankStatus:
+    if at_fault:
+        return "failed" if cause.culprit is None else "culprit"
     if end is None:
         return "stopped" if cause.reason is Reason.CANCELLED else "lost"
     if end.stopped:

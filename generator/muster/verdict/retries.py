@@ -78,7 +78,9 @@ def merge_tries(evidence: Evidence, tests: list[TestInLaunch]) -> Retries:
             result = _still_failed(result, "did not run it")
         merged.results.append(result)
         merged.standing_failures += failures
-    with_failures = {each.group for each in tests if each.result.outcome == "failed"}
+    failed: dict[str, set[str]] = {}
+    for test in (each for each in tests if each.result.outcome == "failed"):
+        failed.setdefault(test.group, set()).add(test.result.id)
     still_red = {each.group for each in merged.standing_failures}
     for launch in evidence.all(events.Launched):
         group = launch.group
@@ -86,9 +88,8 @@ def merge_tries(evidence: Evidence, tests: list[TestInLaunch]) -> Retries:
             continue
         if launches.is_repeated_in_full(group):
             merged.made_good.add(group)
-        elif group in with_failures:
-            failed = {each.result.id for each in tests if each.group == group and each.result.outcome == "failed"}
-            if cause := _unexplained_end(evidence, launch, failed):
+        elif group in failed:
+            if cause := _unexplained_end(evidence, launch, failed[group]):
                 merged.unexplained.append(cause)
             else:
                 merged.made_good.add(group)
@@ -203,11 +204,10 @@ def _first_line(result: TestResult) -> str:
 def _unexplained_end(evidence: Evidence, launch: events.Launched, failed: set[str]) -> Cause | None:
     """Returns a cause unless these failed tests account for how each rank of the launch ended."""
     group = launch.group
-    ends = {each.rank: each for each in evidence.all(RankEnded) if each.group == group}
-    meant = {each.rank: each.exit_code for each in evidence.all(PytestEnded) if each.group == group}
-    last_test = {each.rank: each.test for each in evidence.all(events.TestStarted) if each.group == group}
-    reports = evidence.all(events.TestReported)
-    with_failures = {each.rank for each in reports if each.outcome == "failed" and each.group == group}
+    ends = {each.rank: each for each in evidence.of_group(RankEnded, group)}
+    meant = {each.rank: each.exit_code for each in evidence.of_group(PytestEnded, group)}
+    last_test = {each.rank: each.test for each in evidence.of_group(events.TestStarted, group)}
+    with_failures = {each.rank for each in evidence.of_group(events.TestReported, group) if each.outcome == "failed"}
     for rank in range(launch.world_size):
         if (end := ends.get(rank)) is None:
             return Cause(Reason.NO_EVIDENCE, f"rank {rank} was not seen to end in an earlier try", group=group)

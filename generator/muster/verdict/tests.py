@@ -127,7 +127,7 @@ def _unheard_ranks(evidence: Evidence, tests: JudgedTests) -> Cause | None:
     """Returns why it is not known that all ranks collected the same tests, or None if it is."""
     compared = {each.group for each in evidence.all(events.TestsCollected)}
     for launch in (each for each in evidence.all(events.Launched) if each.group not in tests.made_good):
-        heard = {each.rank for each in evidence.all(events.RankCollected) if each.group == launch.group}
+        heard = {each.rank for each in evidence.of_group(events.RankCollected, launch.group)}
         silent = tuple(rank for rank in range(launch.world_size) if rank not in heard)
         if heard and silent:
             ends = (each for each in evidence.all(RankEnded) if (each.group, each.rank) == (launch.group, silent[0]))
@@ -167,9 +167,10 @@ def _unread_files(evidence: Evidence) -> Cause | None:
         if error := read.get((node, file), "it did not arrive"):
             return Cause(Reason.NO_TESTS, f"the JUnit file {file} of node {node} cannot be read: {error}")
     gathered = {each.node for each in evidence.all(events.FilesGathered)}
-    if not evidence.job.has_controller and (silent := evidence.deciding_nodes() - gathered):
+    nodes = evidence.deciding_nodes()
+    if not evidence.job.has_controller and (silent := nodes - gathered):
         return Cause(Reason.NO_EVIDENCE, f"the JUnit files of {blame.named(silent, 'node')} did not arrive")
-    observed = (each for each in evidence.all(events.RankObserved) if each.node in evidence.deciding_nodes())
+    observed = (each for each in evidence.all(events.RankObserved) if each.node in nodes)
     writers = {each.node for each in observed if any(python["writes_junit"] for python in each.pythons)}
     if files and (unwritten := writers - {node for node, _, _ in files}):
         return Cause(Reason.NO_TESTS, f"{blame.named(unwritten, 'node')} was told to write a JUnit file, and left none")
@@ -185,8 +186,9 @@ def _read_from_junit(evidence: Evidence) -> JudgedTests:
     passes = {(one.node, one.file, case["id"]) for one in reads for case in one.cases if case["outcome"] == "passed"}
     gathered = {each.node: each for each in evidence.all(events.FilesGathered)}
     cases: dict[str, list[TestResult]] = {}
+    ranks = evidence.deciding_ranks_by_node()
     for read in reads:
-        writer = _writer_of(evidence, read, gathered[read.node])
+        writer = _writer_of(ranks[read.node], read, gathered[read.node])
         retries = gathered[read.node].junit_retries.get(read.file, [])
         for case in read.cases:
             result = TestResult(**case, ranks=writer)
@@ -203,11 +205,10 @@ def _read_from_junit(evidence: Evidence) -> JudgedTests:
     return JudgedTests(results, [each for each in results if each.outcome == "failed"], set(), [])
 
 
-def _writer_of(evidence: Evidence, read: events.JUnitRead, gathered: events.FilesGathered) -> list[int]:
+def _writer_of(ranks: set[int], read: events.JUnitRead, gathered: events.FilesGathered) -> list[int]:
     """Returns the rank that wrote a file, where it was seen to, its node had only one, or the name has its number."""
-    ranks = {each.rank for each in evidence.deciding_ranks() if each.node == read.node}
     if read.file in gathered.junit_writers:
-        ranks &= {gathered.junit_writers[read.file]}
+        ranks = ranks & {gathered.junit_writers[read.file]}
     named = ranks if len(ranks) == 1 else ranks & set(map(int, re.findall(r"\d+", read.file)))
     return list(named) if len(named) == 1 else []
 

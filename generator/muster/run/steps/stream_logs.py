@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import math
+import resource
 import shlex
 import shutil
 import time
@@ -38,6 +39,8 @@ from muster.verdict.junit import read_gathered
 
 # What a job makes in this time is as quickly removed.
 _SECONDS_OF_FEW_FILES = 2
+# A stream from a node is a socket, or a command's three pipes.
+_OPEN_FILES_FOR_A_NODE, _OPEN_FILES_FOR_THE_REST = 4, 256
 
 
 def wait_for_jobs(run: LaneRun) -> None:
@@ -80,6 +83,7 @@ def _run_to_result(run: LaneRun, cell: Cell) -> tuple[CellResult, str, bool]:
     """
     progress, folder = run.state.progress, run.results_of(cell)
     while True:
+        _allow_open_files(cell.job.nodes.max)
         launch_job(run)
         job = run.launch_of(cell).name
         if (watched := _watch(run, cell)) is None:
@@ -101,6 +105,19 @@ def _run_to_result(run: LaneRun, cell: Cell) -> tuple[CellResult, str, bool]:
             _make_room_for_next_job(run, cell, job, unfit)
         progress.submission, progress.submitted = progress.submission + 1, False
         run.state.save()
+
+
+def _allow_open_files(nodes: int) -> None:
+    """Raises the limit on open files as far as the streams from this many nodes need it."""
+    needed = _OPEN_FILES_FOR_A_NODE * nodes + _OPEN_FILES_FOR_THE_REST
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < needed:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
+        if (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed - _OPEN_FILES_FOR_THE_REST:
+            console.warning(
+                f"{nodes} nodes may need {needed} open files, and {allowed} are allowed; raise `ulimit -Hn`"
+            )
 
 
 def _set_aside(folder: Path, number: int) -> None:

@@ -130,9 +130,10 @@ def record(project):
 
 def test_record_updates_what_ran_and_keeps_the_rest(project):
     old = {f"t.py::{name}": 9 for name in ("faster", "fails", "skipped", "of_another_suite")}
-    project.suite("matrix: {n: [a, b]}\ndefaults: {pytest: t, durations: ci/d.json}", {"ci/d.json": json.dumps(old)})
+    suite = "shards: 3\nmatrix: {n: [a, b]}\ndefaults: {pytest: t, durations: ci/d.json}"
+    project.suite(suite, {"ci/d.json": json.dumps(old)})
     outcomes = {"faster": "passed", "new": "passed", "fails": "failed", "skipped": "skipped", "new_skip": "skipped"}
-    for cell, seconds in (("s_a", 2.0), ("s_b", 1.0)):
+    for cell, seconds in (("s_a", 2.0), ("s_b_shard-1-of-2", 1.0)):
         tests = [TestResult(f"t.py::{name}", outcome, seconds) for name, outcome in outcomes.items()]
         odd = [TestResult("module.py", "skipped"), TestResult("t.py::odd", "passed", "long")]
         store(project.root / "out", cell, Reason.TEST_FAILED, tests=tests + odd)

@@ -105,6 +105,24 @@ def test_a_shard_may_lack_a_passing_test_and_is_forgiven_nothing_else(repo):
     assert "s_random: its shards collected different tests" in run.output
 
 
+def test_a_retry_of_failed_tests_stays_within_its_shard(repo):
+    tests = """
+        import os, pytest
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n):
+            with open(os.environ["MUSTER_OUTPUT"] + "/ran", "a+") as ran:
+                ran.write(str(n))
+                ran.seek(0)
+                assert n != 1 or ran.read().count("1") == 2
+    """
+    job = {"pytest": ".", "retry": "failed-tests", "test_retries": 1}
+    write_job(repo, files={"test_it.py": tests}, suite={"shards": 2}, **ONE_NODE, **job)
+
+    assert "4 tests ran, each in exactly one of 2 shards" in repo.muster("run").output
+
+    assert sorted(each.read_text() for each in repo.root.glob("muster-results/*/outputs/*/ran")) == ["011", "23"]
+
+
 AWKWARD = """
     import os, pytest
     @pytest.mark.parametrize("text", ["fine", "it's \\"a\\" [b] $HOME `c` ! *::é", "it's"])

@@ -51,11 +51,12 @@ def _of_passing_shard(cell: Cell, verdict: Verdict, evidence: Evidence) -> Verdi
     # The plugin turns this exit code into 0 where the tests that pytest found belong to other shards.
     empty = {each.group for each in evidence.all(events.RankEnded) if each.exit_code == PYTEST_FOUND_NOTHING}
     compared = {each.group for each in evidence.all(events.TestsCollected)}
-    for launch in evidence.all(events.Launched):
+    tests = judge_tests(evidence)
+    for launch in (each for each in evidence.all(events.Launched) if each.group not in tests.made_good):
         if launch.group in empty or launch.group not in compared:
             return _red(verdict, f"no tests collected by `pytest {launch.label}`; {_ALLOW}")
-    if not_run := judge_tests(evidence).not_run:
-        return _red(verdict, f"pytest ended without running {not_run[0]}, which it had collected")
+    if tests.not_run:
+        return _red(verdict, f"pytest ended without running {tests.not_run[0]}, which it had collected")
     if verdict.checks["tests"].state == "off":
         detail = "no test failed. None passed either, which is asked only of all shards together"
         return replace(verdict, checks={**verdict.checks, "tests": Check("proven", detail)})
@@ -80,9 +81,10 @@ def describe_shard(cell: Cell, evidence: Evidence, root: Path, lane_folder: Path
         allow_no_tests=settings.allow_no_tests,
         requires_world=settings.checks.get("world") == "required",
     )
-    # A relaunch chooses again. What counts is the first choice, since the report compares it with what ran.
+    # Each launch chooses again, and one that a retry has made good may have failed to collect some tests.
     choices = evidence.all(events.ShardChosen)
-    choices = [each for each in choices if each.group == choices[0].group]
+    fullest = max(choices, key=lambda each: len(each.collected), default=None)
+    choices = [each for each in choices if fullest and each.group == fullest.group]
     if entries and evidence.all(events.Launched):
         collected, assigned = set(entries), chosen_entries(cell, root, lane_folder)
     elif choices:

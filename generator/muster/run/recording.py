@@ -21,6 +21,7 @@ from muster.model.plan import Cell, Selection
 from muster.model.result import CellResult, Metric, in_full
 from muster.plan.lanes import plan_lanes
 from muster.plan.matrix import check_inputs
+from muster.plan.parts import whole_id
 from muster.report.baselines import Baselines
 from muster.report.discovery import FoundResults, find_results
 from muster.run.recording_durations import DurationsUpdate, has_durations
@@ -63,7 +64,9 @@ def _planned(config: Config, ids: Sequence[str], inputs: Mapping[str, str]) -> d
     for suite in suites:
         own = replace(context, inputs={name: value for name, value in inputs.items() if name in suite.inputs})
         cells |= {cell.id: cell for lane in plan_lanes(config, Selection(suite.name), own) for cell in lane.cells}
-    return {each: cells[each] for each in ids if each in cells}
+    # A run with another number of shards, or with none, has timed the same tests.
+    wholes = {cell.whole_id: cell for cell in cells.values()}
+    return {each: cell for each in ids if (cell := cells.get(each) or wholes.get(whole_id(each)))}
 
 
 def _record_baselines(root: Path, cells: Mapping[str, Cell], found: FoundResults) -> bool:

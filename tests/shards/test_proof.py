@@ -112,6 +112,12 @@ def test_a_run_of_one_test_is_no_result_for_its_cell(tmp_path):
     assert report(tmp_path)[0] == 0
 
 
+def test_the_summary_has_the_command_of_each_of_many_failed_tests(tmp_path):
+    tests = [TestResult(f"t.py::t{each}", "failed", rehearse=f"muster run --test '```{each}'") for each in range(30)]
+    store(tmp_path, "s", Reason.TEST_FAILED, tests=tests)
+    assert {test.rehearse for test in tests} <= set(report(tmp_path)[1].splitlines())
+
+
 def test_fail_under_waits_for_all_shards_and_all_tests(project):
     root = project.write({"pkg/mod.py": MODULE}).root
     store_measured(root / "one", "s", ranks=[0], fail_under=100, only_tests=ids("a"))

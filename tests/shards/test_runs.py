@@ -160,6 +160,17 @@ def test_a_test_is_found_by_any_of_its_paths_and_one_that_is_not_there_is_red(re
     assert "collected no test `tests/test_it.py::test_oth`" in repo.result()["message"]
 
 
+def test_the_kept_node_of_one_test_can_be_entered(repo):
+    write_job(repo, files={"test_it.py": "def test_it(): assert 0"}, suite={"shards": 2}, pytest=".", **ONE_NODE)
+    run = repo.muster("run", "--test", "test_it.py::test_it", "--keep", "5m", code=1)
+    try:
+        advice = re.search("To enter one: muster (.*)", run.output)[1].split()
+        assert "test_it.py" in repo.muster(*advice, "--", "ls").stdout
+    finally:
+        repo.muster("pool", "delete", "--force", "--run", repo.result()["run"])
+    assert_nothing_left(repo)
+
+
 def test_a_workflow_has_a_job_for_each_shard_and_its_gate_proves_them_after_one_is_run_again(repo):
     flag = repo.temp / "failed-once"
     tests = f"""

@@ -116,11 +116,12 @@ def shell(
     state: Path | None,
 ) -> None:
     """Open a shell, or run PROGRAM, on the node of RANK, in a job that runs or is kept."""
-    from muster.cli.planning import plan_earlier_run
+    from muster.cli.planning import lanes_with_or_without_shards, plan_earlier_run
     from muster.model.plan import Selection
     from muster.run.inspection import enter_node
 
     options.check_container(local, container)
     selection = Selection(cells=(cell,) if cell else (), local=local, container=container)
     plan = plan_earlier_run(selection, {}, run=run, repo=repo, state=state)
-    sys.exit(enter_node(plan.lanes, plan.context, plan.config.root, rank, list(program), plan.run_is_known))
+    lanes = lanes_with_or_without_shards(plan)
+    sys.exit(enter_node(lanes, plan.context, plan.config.root, rank, list(program), plan.run_is_known))

@@ -78,6 +78,16 @@ def plan_earlier_run(
     return Planned(config, selection, context, lanes, out or config.root / DEFAULT_FOLDER, known)
 
 
+def lanes_with_or_without_shards(plan: Planned) -> list[Lane]:
+    """Returns the plan's lanes, and those that its cells have in a run with `--test`, which does not split them."""
+    wholes = {cell.whole_id: None for lane in plan.lanes for cell in lane.cells if cell.shard}
+    if not wholes or not wholes.keys() >= set(plan.selection.cells):
+        return plan.lanes
+    config = replace(plan.config, suites={name: replace(each, shards=1) for name, each in plan.config.suites.items()})
+    selection = replace(plan.selection, lane=None, cells=plan.selection.cells or tuple(wholes))
+    return plan.lanes + plan_lanes(config, selection, plan.context)
+
+
 def lane_under_way(state: Path | None, run: str | None = None) -> LaneState:
     """Returns the state of the lane that an earlier step began here."""
     found = find_config(Path.cwd())

@@ -83,10 +83,10 @@ class CellBuilder:
         )
 
     def build_parts(self, outline: CellOutline, siblings: list[Combination]) -> list[Cell]:
-        """Returns the cells that run the outline: itself, its shards, or what `--test` leaves of it."""
+        """Returns the cells that run the outline: itself or its shards."""
         whole, count = self.build(outline, siblings), outline.suite.shards
         if tests := self._selection.tests:
-            return list(filter(None, [parts.with_only(self._config.root, whole, tests)]))
+            return [parts.with_only(self._config.root, whole, tests)]
         if count == 1 or not parts.runs_pytest(whole):
             return [whole]
         if why := parts.why_whole(whole):

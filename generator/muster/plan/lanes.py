@@ -70,7 +70,7 @@ def _check_names_are_free(outlines: Sequence[CellOutline], split: set[str]) -> N
 
 
 def _asked_for(cells: Sequence[Cell], selection: Selection, wholes: Mapping[str, str]) -> Sequence[Cell]:
-    """Returns those of the cells that `--cell` names, by their own id or by the whole's. Raises BadInput."""
+    """Returns the cells that can have a test of `--test`, or else that `--cell` names or splits. Raises BadInput."""
     if selection.tests:
         # The process of one lane has all the run's ids, of which some may be another lane's.
         held = {test for cell in cells for test in cell.only_tests}
@@ -79,7 +79,7 @@ def _asked_for(cells: Sequence[Cell], selection: Selection, wholes: Mapping[str,
                 f"--test: no cell can have `{unknown[0]}`. "
                 "It needs a job with `pytest`, or an entry of `pytest-each` that holds the test"
             )
-        return cells
+        return [cell for cell in cells if cell.only_tests]
     ids = [cell.id for cell in cells]
     for name, whole in wholes.items():
         if name != whole and name not in ids and any(cell.whole_id == whole for cell in cells):

@@ -43,12 +43,12 @@ def why_whole(cell: Cell) -> str | None:
     return None
 
 
-def with_only(root: Path, cell: Cell, tests: Sequence[str]) -> Cell | None:
-    """Returns the cell as it runs just these tests, or None if it can have none of them."""
+def with_only(root: Path, cell: Cell, tests: Sequence[str]) -> Cell:
+    """Returns the cell as it runs just these tests. If it can have none of them, its `only_tests` stay empty."""
     if cell.job.workload.pytest_entries():
         tests = list(filter(Entries(root, cell.job).holding, tests))
     if not (tests and runs_pytest(cell)):
-        return None
+        return cell
     job, bans = cell.job, _bans(cell.job.settings.expect)
     if _asks_for_output(job.settings.expect):
         note = f"with --test, {cell.id} is not held to the output that `expect` asks of all its tests together"

@@ -6,6 +6,7 @@ from textwrap import dedent
 
 import pytest
 
+from tests.kube import jobs as kube
 from tests.running.jobs import assert_nothing_left, hit_lines, log, processes, results_by_way, ways, write_job
 
 HEADER = """\
@@ -112,8 +113,8 @@ CASES = {
         "import atexit\ndef test_cause(): RANK and atexit.register(os.abort)\n" + FLAKY,
         {},
         "exit-code",
-        None,
-        None,
+        PASSES | {"test_cause": "passed", "test_crash_at_exit.py": "failed"},
+        2,
     ),
     "crash-at-exit-once": (
         "import atexit\nrun_number('import') > 1 or atexit.register(os.abort)",
@@ -138,7 +139,7 @@ CASES = {
 @pytest.mark.cluster
 def test_a_retry_makes_good_only_what_it_has_passed(repo):
     files = {f"test_{name.replace('-', '_')}.py": HEADER + dedent(case[0]) for name, case in CASES.items()}
-    commands = [f"{file} {case[1].get('args', '')}" for file, case in zip(files, CASES.values(), strict=True)]
+    commands = [f"{file} {case[1].get('args', '')}".strip() for file, case in zip(files, CASES.values(), strict=True)]
     matrix, env = ways(**dict(zip(CASES, commands, strict=True))), {"WAY": "${{ matrix.way.name }}"}
     keys = {"retry": "failed-tests", "test_retries": 1, "coverage": False, "env": env | {"TMPDIR": str(repo.temp)}}
     write_job(repo, files=files, matrix=matrix, pytest="${{ matrix.way.run }}", **keys)
@@ -149,8 +150,7 @@ def test_a_retry_makes_good_only_what_it_has_passed(repo):
     for name, (_, _, reason, tests, steady) in CASES.items():
         result = results[name]
         assert (name, result["reason"], result["earlier_tries"]) == (name, reason, ["test-failed"])
-        if tests:
-            assert (name, outcomes(result), runs(repo, "steady", name)) == (name, tests, steady)
+        assert (name, outcomes(result), runs(repo, "steady", name)) == (name, tests, steady)
     assert "the retry skipped it on rank 1" in results["skipped-where-it-failed"]["tests"][1]["message"]
     assert "the retry did not run it" in results["gone"]["tests"][1]["message"]
     assert "`pytest test_teardown.py` were repeated, since the teardown" in results["teardown"]["notes"][0]
@@ -204,6 +204,17 @@ def test_a_retry_counts_and_its_test_is_named_after_muster_was_killed_and_a_node
 
     assert (outcomes(repo.result()), repo.result()["earlier_tries"]) == (PASSES, ["test-failed", "node-lost"])
     assert_nothing_left(repo)
+
+
+def test_pods_repeat_the_failed_test(repo, cluster):
+    source = "import os\ndef test_flaky(): os.path.exists('tried') or (os.mkdir('tried'), 1 / 0)\n" + LATER
+    repo.write({"test_it.py": source})
+    kube.write_job(repo, cluster, image=cluster.torch_image, pytest="test_it.py", retry="failed-tests", test_retries=1)
+
+    repo.muster("run")
+
+    assert outcomes(repo.result()) == {"test_flaky": "flaky", "test_later": "passed"}
+    cluster.assert_empty()
 
 
 @pytest.mark.cluster

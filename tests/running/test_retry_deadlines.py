@@ -9,7 +9,7 @@ from tests.running.test_supervisor import AGENTS, RANKS, TIMEOUT, Try
 
 def fail_the_test(job):
     job.collect(["a"]).reach("a").all_say("test-failed", test="a").reach(None, failure="call")
-    return job.all_say("pytest-ended", exit_code=1).all_say("rank-ended", passed=False)
+    return job.all_say("pytest-ended", exit_code=1).all_say("rank-ended", passed=False, exit_code=1)
 
 
 def test_each_retry_has_a_timeout_of_its_own():

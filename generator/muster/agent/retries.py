@@ -63,7 +63,7 @@ class _Launch:
     def _ended_for_its_tests(self, rank: int, end: Message, in_test: bool) -> bool:
         if rank not in self._meant_codes:
             return in_test
-        codes = {self._meant_codes[rank], end.get("exit_code", _TESTS_FAILED)}
+        codes = {self._meant_codes[rank], end["exit_code"]}
         return rank in self._with_failures and codes == {_TESTS_FAILED}
 
     def why_all(self) -> str:

@@ -7,13 +7,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Index:
-    """`asked` holds each request's path. With a `login`, USER:PASSWORD, it refuses all who do not give that."""
+    """`asked` holds each request's path. With a `login`, USER:PASSWORD, it refuses all who do not give that.
 
-    def __init__(self, folder, address="127.0.0.1", login=None):
+    It listens at `address`, unless it is given a `listener`.
+    """
+
+    def __init__(self, folder, address="127.0.0.1", login=None, listener=None):
         self.folder, self.login, self.asked = folder, login, []
         self._server = ThreadingHTTPServer((address, 0), _Handler)
+        if listener:
+            self._server.socket.close()
+            self._server.socket = listener
         self._server.index = self
-        self.host = f"{address}:{self._server.server_port}"
+        self.host = "{}:{}".format(*self._server.socket.getsockname())
         self.url = f"http://{self.host}/simple"
 
     def __enter__(self):
@@ -24,6 +30,9 @@ class Index:
         self._server.shutdown()
         self._server.server_close()
 
+    def note(self, path):
+        self.asked.append(path)
+
     def downloads(self, prefix=""):
         """The names of the files that were fetched, once for each time."""
         return sorted(path.removeprefix("/files/") for path in self.asked if path.startswith(f"/files/{prefix}"))
@@ -33,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         index = self.server.index
         if self.command == "GET":
-            index.asked.append(self.path)
+            index.note(self.path)
         kind, _, name = self.path.strip("/").partition("/")
         if index.login and self.headers["Authorization"] != f"Basic {base64.b64encode(index.login.encode()).decode()}":
             self._answer(401)

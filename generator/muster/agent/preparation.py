@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import devices, versions
+from .downloads import Downloads
 from .events import Fault, NodeReady, Notice
 from .process import Process, shell
 from .reasons import Reason
@@ -90,6 +91,7 @@ class Preparation:
         self.sources = CheckoutIndex(self._layout, spec)
         if spec.borrowed:
             self._hide_outer_pytest_settings()
+        self._share_downloads()
         self._start_forward_compatibility()
         layered = (spec.host_checkout is not None or spec.borrowed) and self._has_wanted_python()
         if spec.python and not layered:
@@ -130,6 +132,15 @@ class Preparation:
         root = self._layout.root
         if any(os.path.exists(folder / name) for folder in root.parents for name in _PYTEST_SETTINGS):
             (root / "pytest.ini").touch()
+
+    def _share_downloads(self) -> None:
+        spec = self._spec
+        unshared = Downloads(self._layout, spec, self.env).share()
+        installs = " ".join([spec.setup or "", spec.role().script or "", "uv" if spec.python else ""])
+        installs += " pip" if spec.packages and not spec.python else ""
+        for tool, why in unshared.items():
+            if re.search(rf"(?<!uv )\b{tool}", installs):
+                self._recorder.emit(Notice(f"the lane's cells do not share the downloads of {tool}: {why}"))
 
     def _start_forward_compatibility(self) -> None:
         """Runs the check by which NVIDIA's NGC images let a newer CUDA work on an older driver.

@@ -6,10 +6,11 @@ A backend reports what happens, and the judge gives the verdict.
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from muster.agent.downloads import TURN
 from muster.agent.events import Event
 from muster.agent.follow import Chunk, Manifest
 from muster.agent.spec import Spec
@@ -38,6 +39,17 @@ class Launch:
     folder: Path
     # What the lane's next cell needs, for a backend that can fetch it meanwhile.
     next_image: str | None = None
+    # A name that only this lane has, if its cells may gain from sharing the downloads of pip and uv.
+    downloads_name: str = ""
+
+    def spec_with_downloads(self, folder: str) -> Spec:
+        """Returns the spec for a node that keeps the lane's downloads in this folder, if the lane shares them.
+
+        The path may start at the node's own folder. The backend makes the folder, which has to go with the lane.
+        """
+        if not self.downloads_name:
+            return self.spec
+        return replace(self.spec, downloads=folder, env={**self.spec.env, TURN: self.name})
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from muster.model.provider import Access, ClusterGone, Owned, Provider
 from muster.model.registry import open_provider
 from muster.plan.worst_case import lane_shape
 from muster.run.deletion.by_tags import lane_of, lanes_no_longer_kept
-from muster.run.lane import LaneRun, runs_on_runner
+from muster.run.lane import LaneRun, downloads_name, runs_on_runner
 from muster.run.launches import build_launch, job_name, job_secrets, owner_of
 from muster.run.mirror import label
 from muster.run.state import LaneState
@@ -196,5 +196,6 @@ def _documents(lane: Lane, context: RunContext, root: Path) -> Iterator[tuple[st
     for submission, cell in enumerate(lane.cells):
         name = job_name(cell, owner, submission)
         launch = build_launch(cell, owner, placement, name=name, now=now, token="", root=root, folder=Path())
+        launch = replace(launch, downloads_name=downloads_name(lane, cell, owner))
         for document in (open_provider(LOCAL_CLUSTER) if runs_on_runner(cell) else provider).render(launch):
             yield cell.id, document

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from muster.config.load import load_config
 from muster.core.context import source_digest
-from muster.core.ownership import digest
+from muster.core.ownership import Owner, digest
 from muster.core.retry import with_retries
 from muster.model.backend import Backend, Launch, Payload, Placement
 from muster.model.config import LOCAL_CLUSTER, Config, steps_of
@@ -100,7 +100,8 @@ class LaneRun:
             folder=folder,
         )
         later = (each.job.workload.main_image() for each in self.remaining()[1:])
-        return replace(launch, next_image=next(filter(None, later), None))
+        downloads = downloads_name(self.lane, cell, self.owner)
+        return replace(launch, next_image=next(filter(None, later), None), downloads_name=downloads)
 
     def payload_for(self, cell: Cell) -> Payload:
         """Returns the archive that the cell's nodes get. It is packed once for all cells that need the same."""
@@ -127,6 +128,22 @@ class LaneRun:
 
 def measures_coverage(cells: Iterable[Cell]) -> bool:
     return any(cell.job.settings.coverage for cell in cells)
+
+
+def downloads_name(lane: Lane, cell: Cell, owner: Owner) -> str:
+    """Returns a name for the lane's downloads, or nothing unless this cell and another of the lane may install."""
+    if not _may_install(cell) or sum(map(_may_install, lane.cells)) < 2:
+        return ""
+    # On the node, a PIP_NO_CACHE_DIR from `pod` or `container-args` would pass for the image's, and be dropped.
+    if "_NO_CACHE" in repr((cell.job.settings.options, cell.node_type.options)):
+        return ""
+    return owner.name("downloads", owner.began, hint="downloads", limit=40)
+
+
+def _may_install(cell: Cell) -> bool:
+    settings = cell.job.settings
+    has_commands = any(role.pytest is None for role in cell.job.workload.agent_roles())
+    return bool(settings.setup or settings.packages or settings.python or has_commands)
 
 
 def payload_key(cell: Cell) -> str:

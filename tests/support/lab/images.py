@@ -19,7 +19,8 @@ PAUSE = "lab.test/pause:1"
 
 # The source is there because the environment's muster is installed editable.
 MOUNTS = sorted({"/usr", sys.prefix, sys.base_prefix, str(TOOLS), str(REPOSITORY / "generator")})
-_ENV = [f"{name}={value}" for name, value in FRUGAL.items()]
+# As many images do, they forbid pip's cache.
+_ENV = [*(f"{name}={value}" for name, value in FRUGAL.items()), "PIP_NO_CACHE_DIR=1"]
 _USR = {name: f"usr/{name}" for name in ("bin", "sbin", "lib", "lib64")}
 
 

@@ -11,6 +11,8 @@ mount --rbind sys /sys
 findmnt -Rrno TARGET /sys/fs/cgroup | sort -u | xargs -n1 mount -o remount,bind,ro
 if mountpoint -q /sys/fs/cgroup/unified; then umount /sys/fs/cgroup/unified; fi # crun refuses hybrid mode
 for path in /run /var/lib /var/log; do mount -t tmpfs tmpfs $path; done
+# Each node's own, for what pods keep there.
+[[ $PWD == /var/tmp/* ]] || mount -t tmpfs tmpfs /var/tmp
 for path in /proc/sys/vm /proc/sys/kernel; do mount --bind -o ro $path $path; done
 # The kubelet insists on these values: show it private files.
 for setting in kernel/panic=10 kernel/panic_on_oops=1 vm/overcommit_memory=1; do

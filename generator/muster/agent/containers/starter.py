@@ -11,6 +11,7 @@ import subprocess
 from dataclasses import replace
 
 from ..boot import ENTER, LAYOUT, SOME_SHELL
+from ..downloads import MOUNTED_AT
 from ..events import Event, Fault, Notice
 from ..follow import EVENTS
 from ..keeper.folders import STARTER_MARK, JobFolder
@@ -81,6 +82,8 @@ class Starter:
         if "MUSTER_SHARED" in env:
             mounts.append(Mount(env["MUSTER_SHARED"], SHARED))
             env["MUSTER_SHARED"] = SHARED
+        if self._record.get("shares_downloads"):
+            mounts.append(Mount(str(self._job.downloads), MOUNTED_AT))
         if "GLOO_SOCKET_IFNAME" in os.environ:
             env["GLOO_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"]
         return Container(

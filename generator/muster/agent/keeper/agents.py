@@ -27,6 +27,8 @@ def start_agent(job: JobFolder) -> subprocess.Popen[bytes]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     if interface := _interface_to_peers(record):
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if record.get("shares_downloads"):
+        job.make_downloads()
     in_container = "container" in record
     (_ready_for_starter if in_container else _ready_for_agent)(job, env)
     with job.log.open("wb") as log:

@@ -25,6 +25,8 @@ POOL_MARK = "MUSTER_POOL_FOLDER"
 # Borne by the process that runs a job's container. With the job's own mark, the agent would kill it.
 STARTER_MARK = "MUSTER_CONTAINER_FOLDER"
 _IMAGES = "images"
+# Within a pool's folder: what its jobs' pip and uv have downloaded. No container sees the folder around it.
+DOWNLOADS = "downloads/files"
 
 
 class Trouble(Exception):
@@ -108,6 +110,8 @@ class PoolFolder:
             kill_marked(POOL_MARK, str(self.path))  # first, since a receiver would go on making files
             for job in self.jobs():
                 job.remove()
+            if (downloads := _holder(self.path / DOWNLOADS)).path.exists():
+                downloads.remove_files()
             _remove_tree(self.path / _IMAGES)  # which can take long, so the pool stays listed meanwhile
             for each in self.path.parent.glob(f"{self.name}.*"):
                 # The link by which a batch script's steps find this folder under node 0's name.
@@ -127,6 +131,7 @@ class JobFolder:
         # For a job in a container: why that has ended, its engine if it has to be told to remove it, and the images
         # that the pool's jobs share.
         self.last_word, self._container, self.images = path / "fault.json", path / "engine.json", path.parent / _IMAGES
+        self.downloads = path.parent / DOWNLOADS
         # Outside the folder, since a socket's path has to be short, and a network's file system suits few programs.
         # It has the same path on all nodes, and so has `alias`, which leads a batch script's steps to this folder.
         whose = f"{path.parent.name.partition('.')[0]}/{path.name}"
@@ -151,6 +156,15 @@ class JobFolder:
 
     def note_container(self, program: str, image: str) -> None:
         _write(self._container, {"tags": self.labels, "program": program, "image": image})
+        if self.downloads.exists():
+            holder = _holder(self.downloads)
+            _write(holder._container, {"tags": holder.labels, "program": program, "image": image})
+
+    def make_downloads(self) -> None:
+        """Makes the pool's folder of downloads, for whichever user a container has. Only this user can reach it."""
+        self.downloads.parent.mkdir(exist_ok=True)
+        self.downloads.mkdir(exist_ok=True)
+        self.downloads.chmod(0o777)
 
     def kill(self) -> None:
         with self._engine() as engine:
@@ -189,6 +203,9 @@ class JobFolder:
         self.kill()
         if _is_own(self.temp):
             _remove_tree(self.temp)
+        self.remove_files()
+
+    def remove_files(self) -> None:
         note = _read(self._container)
         try:
             _remove_tree(self.path)
@@ -197,6 +214,11 @@ class JobFolder:
                 if engine:  # another user in the container has made files
                     engine.empty_folder(self.path, note["image"], self.labels)
             _remove_tree(self.path)
+
+
+def _holder(downloads: Path) -> JobFolder:
+    """Returns the folder around a pool's downloads. Like a job's, it may need a container to empty it."""
+    return JobFolder(downloads.parent)
 
 
 def _is_own(path: Path) -> bool:

@@ -68,6 +68,7 @@ class CloudPools(ABC):
                 gpus=node_type.gpus,
                 gpu_resource=gpu_resource(node_type),
                 arriving=True,
+                disposable=True,
             )
             body = self._body(name, choice, shape, tags, owner.lifetime)
             requests.append(Request(name, choice.describe(shape.nodes.max), shape, placement, tags, body))

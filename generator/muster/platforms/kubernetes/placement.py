@@ -13,13 +13,18 @@ from muster.model.config import NodeType
 
 @dataclass(frozen=True)
 class PodPlacement(Placement):
-    """The labels, taints and GPUs of a job's nodes. If they are `arriving`, they may not be there yet."""
+    """The labels, taints and GPUs of a job's nodes.
+
+    If they are `arriving`, they may not be there yet. If they are `disposable`, only this lane has them, and their
+    disks go with it.
+    """
 
     selector: Mapping[str, str] = field(default_factory=dict)
     tolerations: tuple[Mapping[str, Any], ...] = ()
     gpus: int = 0
     gpu_resource: str = NVIDIA_GPU
     arriving: bool = False
+    disposable: bool = False
 
 
 def as_pod_placement(placement: Placement) -> PodPlacement:

@@ -25,6 +25,7 @@ from muster.core.errors import BadInput, InfrastructureError
 from muster.core.git import inheritable_environment
 from muster.core.threads import in_background
 from muster.model.backend import Damaged, Launch, Payload, Sink
+from muster.platforms.local.downloads import holder_of, make_folders
 from muster.platforms.local.jobs import LocalJob, runs_in, start_in
 
 # Through these a job could set the workflow's outputs, or mistake itself for part of what started muster.
@@ -63,11 +64,15 @@ class LocalBackend:
         env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if job.shared.exists():
             env["MUSTER_SHARED"] = str(job.shared)
+        # Otherwise the caches in the home folder outlast the cell.
+        if launch.downloads_name and not os.access(env.get("HOME", "/nonexistent"), os.W_OK):
+            make_folders(launch)
         with listen_on("127.0.0.1", 0) as hub:
             for number in range(launch.spec.max_nodes):
                 node = job.node(number)
                 position = NodePosition(number, hub_port=hub.getsockname()[1], hub_fd=None if number else hub.fileno())
-                node.spec.write_bytes(replace(launch.spec, position=position, linger=0).to_json())
+                spec = launch.spec_with_downloads(str(holder_of(launch).downloads(number)))
+                node.spec.write_bytes(replace(spec, position=position, linger=0).to_json())
                 fds = [] if number else [hub.fileno()]
                 start_in(node.root, node.command(sys.executable, "run"), env, "agent.log", fds)
 

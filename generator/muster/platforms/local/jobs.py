@@ -33,9 +33,14 @@ class LocalJob:
         # Only a job whose nodes are containers has this file, which describes them.
         self.containers = self.folder / "containers.json"
         self._removing = self.folder / "removing"
+        # Only the holder of downloads that containers have made has this file, which names an engine and an image.
+        self.last_user = self.folder / "last-user.json"
 
     def node(self, number: int) -> Layout:
         return Layout(self.folder / f"node-{number}")
+
+    def downloads(self, node: int) -> Path:
+        return self.folder / f"downloads-{node}"
 
     def tags(self) -> dict[str, str]:
         with contextlib.suppress(OSError, ValueError):
@@ -63,6 +68,12 @@ class LocalJob:
             if alive := kill_marked(NODE_MARK, str(node)):
                 raise InfrastructureError(Reason.PROVIDER, f"processes {alive} of job {self.name} outlive SIGKILL")
             remove_tree(node)
+        for downloads in self.folder.glob("downloads-*"):
+            remove_tree(downloads)
+        if self.last_user.exists() and any(self.folder.glob("downloads-*")):  # `container-args` named another user
+            from muster.platforms.local.containers.inventory import empty_downloads
+
+            empty_downloads(self)
         remove_tree(self.folder)
 
 
@@ -71,8 +82,9 @@ def all_jobs() -> list[LocalJob]:
 
 
 def find_jobs(tags: Tags) -> list[Owned]:
-    """Returns the jobs on this machine that have these tags."""
+    """Returns the jobs on this machine that have these tags. Those without nodes come last, as the others use them."""
     found = [Owned("local job", job.name, job.tags()) for job in all_jobs()]
+    found.sort(key=lambda each: ownership.JOB not in each.tags)
     return [each for each in found if ownership.matches(each.tags, tags)]
 
 

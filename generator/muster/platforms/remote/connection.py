@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from muster.agent.downloads import MOUNTED_AT
 from muster.agent.events import Fault
 from muster.agent.keeper import exit_codes
+from muster.agent.keeper.folders import DOWNLOADS
 from muster.agent.reasons import Reason
 from muster.agent.spec import NodePosition
 from muster.clients.ssh.command import MARKER, Command
@@ -51,7 +53,8 @@ class MemberConnection(NodeConnection):
         self._site, self._pool, self.member = site, pool, members[node]
         self.fault: Fault | None = None
         self._turns_left = _MOST_TURNS if site.keepers_lag else 0
-        spec = replace(launch.spec, position=NodePosition(node, self.member.address, members[0].address))
+        spec = launch.spec_with_downloads(MOUNTED_AT if launch.cell.node_type.container else f"../{DOWNLOADS}")
+        spec = replace(spec, position=NodePosition(node, self.member.address, members[0].address))
         if spec.leaves_size_open:
             spec = replace(spec, min_nodes=len(members), max_nodes=len(members))
         self._record = {
@@ -59,6 +62,7 @@ class MemberConnection(NodeConnection):
             "node": node,
             "peer": members[0 if node else -1].address,
             "env": {},
+            "shares_downloads": bool(spec.downloads),
             "linger": spec.linger,
             "start_timeout": launch.cell.job.settings.start_timeout,
         }

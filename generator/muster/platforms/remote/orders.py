@@ -16,7 +16,7 @@ from muster.agent.reasons import Reason, signal_of
 from muster.clients.ssh.command import Command
 from muster.core.errors import InfrastructureError, TryAgain
 
-_MODULES = ("boot", "events", "follow", "process", "reasons", "receiver", "spec", "threads", "versions")
+_MODULES = ("boot", "downloads", "events", "follow", "process", "reasons", "receiver", "spec", "threads", "versions")
 _PACKAGES = (
     "keeper",
     "containers",

@@ -8,13 +8,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+from muster.agent.downloads import MOUNTED_AT
 from muster.agent.events import Fault, Notice, Waiting
 from muster.agent.reasons import Reason
 from muster.agent.spec import NodePosition
 from muster.clients.kube.client import ApiError, Client
 from muster.clients.kube.resources import JOBS, PODS, Object, Resource, condition, holds
 from muster.clients.kube.watch import Changed, Current, Interrupted, Update
-from muster.core.errors import BadInput, MusterError
+from muster.core.errors import BadInput, InfrastructureError, MusterError, TryAgain
 from muster.core.ownership import JOB, KEPT_UNTIL
 from muster.model.backend import Launch, Payload, Sink
 from muster.platforms.kubernetes.agent_jobs.nodes import (
@@ -24,7 +25,7 @@ from muster.platforms.kubernetes.agent_jobs.nodes import (
     PodAssignments,
     node_of,
 )
-from muster.platforms.kubernetes.agent_jobs.render import CONTAINER, render
+from muster.platforms.kubernetes.agent_jobs.render import CONTAINER, render, shares_downloads
 from muster.platforms.kubernetes.placement import as_pod_placement
 from muster.platforms.kubernetes.pods import admission, inspection, network, templates
 from muster.platforms.kubernetes.pods.connection import PodConnection
@@ -75,6 +76,8 @@ class AgentJobBackend:
 
     @contextmanager
     def observe(self, launch: Launch, payload: Payload, sink: Sink) -> Iterator[None]:
+        if shares_downloads(launch):
+            launch = replace(launch, spec=launch.spec_with_downloads(MOUNTED_AT))
         with ObserverThreads(sink) as threads:
             threads.spawn(AgentJobObserver(threads, self._client, launch, payload).run)
             yield
@@ -95,7 +98,13 @@ class AgentJobBackend:
     def _admitted(self, launch: Launch) -> list[Object]:
         """Returns the launch's documents, fitted to the namespace's policy. Raises if a pod would be refused."""
         documents = render(launch)
-        admission.admit(self._client, launch, documents[0]["spec"]["template"])
+        try:
+            admission.admit(self._client, launch, documents[0]["spec"]["template"])
+        except (BadInput, InfrastructureError) as error:
+            if isinstance(error, TryAgain) or not shares_downloads(launch):
+                raise
+            # Pod Security's `baseline` and many policies forbid a folder of the node. The agent then says so.
+            return self._admitted(replace(launch, downloads_name=""))
         return documents
 
 

@@ -25,6 +25,11 @@ def render(launch: Launch) -> list[Object]:
     return [_job(launch, written), *others, *templates.claims(launch), _service(launch)]
 
 
+def shares_downloads(launch: Launch) -> bool:
+    """Says whether the pods keep the lane's downloads on their nodes. On nodes that stay, nothing would remove them."""
+    return bool(launch.downloads_name) and as_pod_placement(launch.placement).disposable
+
+
 def _as_written(launch: Launch) -> tuple[Object, list[Object]]:
     """Returns the pod template and the further documents of the file that the job was made from, if it has any."""
     workload = launch.cell.job.workload
@@ -99,6 +104,8 @@ def _template(launch: Launch, written: Object) -> Object:
     templates.run_agent(spec, container)
     templates.add_shared_memory(spec, container)
     templates.apply_job_keys(spec, container, launch)
+    if shares_downloads(launch):
+        templates.add_downloads(spec, container, launch.downloads_name)
     annotations = {
         **templates.NO_INJECTION_ANNOTATIONS,
         "kubectl.kubernetes.io/default-container": CONTAINER,

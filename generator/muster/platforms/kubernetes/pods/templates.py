@@ -9,6 +9,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from muster.agent.downloads import MOUNTED_AT
 from muster.clients.kube.resources import JOBS, Object
 from muster.core.ownership import RUN, digest
 from muster.model.backend import Launch
@@ -90,6 +91,15 @@ def mount(spec: Object, container: Object, volume: Object, path: str, **options:
 def add_shared_memory(spec: Object, container: Object) -> None:
     """Mounts memory at /dev/shm. The runtime's 64 MB are too few for NCCL and for data loaders."""
     mount(spec, container, {"name": "muster-shm", "emptyDir": {"medium": "Memory"}}, "/dev/shm")
+
+
+def add_downloads(spec: Object, container: Object, name: str) -> None:
+    """Mounts the lane's folder of downloads from the node.
+
+    The kubelet gives a sub-path the mode of its volume, so under /var/tmp any image's user can write to it.
+    """
+    volume = {"name": "muster-downloads", "hostPath": {"path": "/var/tmp", "type": "DirectoryOrCreate"}}
+    mount(spec, container, volume, MOUNTED_AT, subPath=name)
 
 
 def run_agent(spec: Object, container: Object) -> None:

@@ -17,11 +17,12 @@ import muster
 from muster.agent import boot, events
 from muster.agent.containers.docker import Docker
 from muster.agent.containers.engine import EngineError, first_engine
+from muster.agent.downloads import MOUNTED_AT
 from muster.agent.events import Fault, Notice
 from muster.agent.reasons import Reason
 from muster.core.console.screen import has_terminal
 from muster.core.errors import BadInput, InfrastructureError, Problem
-from muster.core.files import private_folder
+from muster.core.files import private_folder, write_atomically
 from muster.core.threads import in_background
 from muster.model.backend import Launch, Payload, Sink
 from muster.platforms.local.backend import LocalBackend
@@ -33,6 +34,7 @@ from muster.platforms.local.containers.inventory import (
 )
 from muster.platforms.local.containers.layout import container_name, containers_of, read_mounts, share_out, usable_gpus
 from muster.platforms.local.containers.order import LOGINS, Order, end_of, news_of
+from muster.platforms.local.downloads import make_folders
 from muster.platforms.local.jobs import LocalJob, runs_in, start_in
 
 
@@ -50,12 +52,15 @@ class ContainerBackend(LocalBackend):
             raise BadInput(*(Problem(f"`container-args`: {each}", node_type.place) for each in refused))
 
     def _start_nodes(self, launch: Launch, job: LocalJob) -> None:
-        cell, spec = launch.cell, launch.spec
+        cell, spec = launch.cell, launch.spec_with_downloads(MOUNTED_AT)
         engine, gpus, mounts = choose_engine(cell.node_type.container or ""), usable_gpus(cell), read_mounts(cell)
         # The files can be read without the container. It stays only so that `job shell` can enter it.
         job.node(0).spec.write_bytes(replace(spec, linger=spec.linger if cell.job.settings.keep else 0).to_json())
         news_of(job).write_bytes(b"".join(Notice(each).to_line() for each in mounts.left_out))
         logins = str(LocalJob(cell.registry_logins).folder / LOGINS) if cell.registry_logins else None
+        if launch.downloads_name:
+            last_user = {"program": engine.program, "image": cell.job.workload.main_image()}
+            write_atomically(make_folders(launch).last_user, json.dumps(last_user))
         shares = share_out(gpus, spec.max_nodes, cell.gpus)
         Order(engine.program, containers_of(launch, shares, mounts.made), logins, gpus).save(job)
         # It starts in another folder, and still has to find this muster and this job.

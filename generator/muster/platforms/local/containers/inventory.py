@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import shutil
 from collections.abc import Iterator
 
@@ -73,6 +74,14 @@ def remove_labelled(engine: Docker, tags: Tags) -> None:
     with as_infrastructure_error():
         engine.remove_containers(labels)
         engine.remove_networks(labels)
+
+
+def empty_downloads(holder: LocalJob) -> None:
+    """Removes the downloads that a container's user has made, and this user cannot remove."""
+    last = json.loads(holder.last_user.read_bytes())
+    with as_infrastructure_error():
+        labels = holder.tags() | {ownership.JOB: holder.name}
+        engine_behind(last["program"]).empty_folder(holder.folder, last["image"], labels)
 
 
 def remove_containers_of(job: LocalJob) -> None:

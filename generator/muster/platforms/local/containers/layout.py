@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from muster.agent.containers.arguments import mount_refusal
 from muster.agent.containers.engine import SHARED, Container, Mount
 from muster.agent.containers.gpus import NVIDIA, SELECTORS, Gpu, visible_gpus
+from muster.agent.downloads import MOUNTED_AT
 from muster.agent.reasons import Reason
 from muster.config.container_keys import host_path_of
 from muster.core.errors import BadInput, InfrastructureError, Place, Problem
 from muster.model.backend import Launch
 from muster.model.plan import Cell
+from muster.platforms.local.downloads import holder_of
 from muster.platforms.local.jobs import LocalJob
 
 _NVIDIA_TOOLKIT = ("nvidia-ctk", "nvidia-container-runtime-hook")
@@ -35,13 +37,17 @@ def containers_of(launch: Launch, shares: Sequence[Sequence[Gpu]], mounts: Seque
             folder=str(job.node(node).root),
             labels=dict(launch.tags),
             env={"MUSTER_SHARED": SHARED} if is_shared else {},
-            mounts=[*([Mount(str(job.shared), SHARED)] if is_shared else []), *mounts],
+            mounts=[*([Mount(str(job.shared), SHARED)] if is_shared else []), *mounts, *_downloads(launch, node)],
             gpus=share,
             arguments=list(cell.node_type.options.get("container-args", ())),
             network=job.name,
         )
         for node, share in enumerate(shares)
     ]
+
+
+def _downloads(launch: Launch, node: int) -> list[Mount]:
+    return [Mount(str(holder_of(launch).downloads(node)), MOUNTED_AT)] if launch.downloads_name else []
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 The tests sleep, so that four shards fit on two cores. What is timed is each cell's `run` phase as its result.json has
 it: from the start of the ranks to their end, with pytest's own start and collection. The first run has no shards, and
-`muster record` takes the durations from it.
+`muster record` takes the durations from it. No run loads the plugins of muster's own test environment, which the tests
+do not use.
 """
 
 import json
@@ -38,7 +39,7 @@ def write_tests(folder: Path) -> None:
 
 
 def muster(folder: Path, *arguments: str) -> None:
-    env = {"PATH": f"{PROGRAMS}:/usr/bin:/bin", "HOME": str(folder.parent)}
+    env = {"PATH": f"{PROGRAMS}:/usr/bin:/bin", "HOME": str(folder.parent), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(["muster", *arguments], cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

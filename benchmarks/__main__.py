@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
-NAMES = ("startup", "action_install", "local", "cluster", "hosts", "node_time")
+NAMES = (
+    *("startup", "action_install", "local", "launches", "meeting", "tracer", "shards", "big_log", "many_ranks"),
+    *("cluster", "hosts", "peers", "node_time"),
+)
 
 sys.exit(max(subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode for name in NAMES))

@@ -3,7 +3,7 @@
 import pytest
 
 from muster.agent import events as e
-from muster.agent.retries import PytestEnded, Retried
+from muster.agent.events import PytestEnded, Retried
 from tests.checks.evidence import changed, launch, outcome, own_job, without
 
 

@@ -1,7 +1,7 @@
 """When node 0 repeats tests, and how long that may take. The tests play the nodes, and set the clock."""
 
+from muster.agent.events import Retried
 from muster.agent.reasons import Reason
-from muster.agent.retries import Retried
 from muster.plan.worst_case import WIND_DOWN_SECONDS
 from tests.running.test_conductor import Job
 from tests.running.test_supervisor import AGENTS, RANKS, TIMEOUT, Try

@@ -9,11 +9,11 @@ import socket
 import time
 from collections.abc import Callable
 
-from .events import Event, Fault, Gathered, Launched, PeerLost
+from .events import Event, Fault, Gathered, Launched, PeerLost, Retried
 from .links import Message, reserve_port
 from .pytest_rounds import PytestRound
 from .reasons import Reason
-from .retries import WATCHER, Retried, Tries
+from .retries import Tries
 from .rounds import ElasticRound, FixedRound, Participants, Round
 from .serving import Serving
 from .spec import Spec
@@ -138,7 +138,7 @@ class Conductor:
             self._round = ElasticRound(self._participants, group)
         elif sessions:
             self._round = PytestRound(self._participants, group, session)
-            label = shlex.join(sessions[session.index][len(WATCHER) if spec.test_retries else 0 :])
+            label = shlex.join(sessions[session.index])
             self._emit(Launched(group, spec.world_size, label, session.index))
             if tries.number:
                 self._emit(Retried(group, tries.number, tries.why_all))

@@ -7,7 +7,7 @@ a backend may repeat one after attaching again.
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from .reasons import Reason
@@ -24,7 +24,7 @@ class Event:
         _KINDS[cls.__name__] = cls
 
     def to_dict(self) -> dict[str, Any]:
-        return {"event": type(self).__name__, **asdict(self)}
+        return {"event": type(self).__name__, **vars(self)}
 
     def to_line(self) -> bytes:
         return json.dumps(self.to_dict()).encode() + b"\n"
@@ -111,6 +111,17 @@ class JUnitRead(Event):
     file: str
     cases: list[dict[str, Any]] = field(default_factory=list)
     error: str = ""
+
+
+@dataclass(frozen=True)
+class FailedEarlier(Event):
+    """These tests failed in the cell's earlier jobs. Each holds a TestResult's fields.
+
+    With `must_pass`, a failure stands unless this job passes the test.
+    """
+
+    tests: list[dict[str, Any]]
+    must_pass: bool
 
 
 @dataclass(frozen=True)
@@ -416,6 +427,18 @@ class Launched(Event):
 
 
 @dataclass(frozen=True)
+class Retried(Event):
+    """Node 0 starts this group to repeat tests. `number` is 1 for the first retry.
+
+    With `why_all`, every test of the argument list is repeated, and else only those that failed or did not run.
+    """
+
+    group: str
+    number: int
+    why_all: str = ""
+
+
+@dataclass(frozen=True)
 class GroupStopped(Event):
     """Node 0 decided to stop a group's remaining ranks. `test` is the test that they were in, if any."""
 
@@ -507,6 +530,15 @@ class TestReported(Event):
     file: str = ""
     line: int | None = None
     properties: list[list[str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PytestEnded(Event):
+    """A rank's pytest has done its work, and means to exit with this code. Only a job that may repeat tests says so."""
+
+    rank: int
+    group: str
+    exit_code: int
 
 
 @dataclass(frozen=True)

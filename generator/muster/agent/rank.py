@@ -185,6 +185,7 @@ class Rank:
             "done": assignment.done,
             "selection": context.spec.selection,
             "starts_own_workers": context.spec.launcher == "none",
+            "may_retry": bool(context.spec.test_retries),
             "root": str(context.root),
         }
         line = context.open_line(self.number, self.group)

@@ -2,36 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from .events import Event
 from .links import Message
 from .pytest_rounds import Session
 
-# pytest's arguments that load hooks/muster_retries.py.
-WATCHER = ("-p", "muster_retries")
 _TESTS_FAILED, _FOUND_NOTHING = 1, 5
-
-
-@dataclass(frozen=True)
-class Retried(Event):
-    """Node 0 starts this group to repeat tests. `number` is 1 for the first retry.
-
-    With `why_all`, every test of the argument list is repeated, and else only those that failed or did not run.
-    """
-
-    group: str
-    number: int
-    why_all: str = ""
-
-
-@dataclass(frozen=True)
-class PytestEnded(Event):
-    """A rank's pytest has done its work, and means to exit with this code. Only a job that may repeat tests says so."""
-
-    rank: int
-    group: str
-    exit_code: int
 
 
 class _Launch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeGuard, TypeVar
 
@@ -107,7 +107,7 @@ class TestResult:
     text: str = ""
     file: str = ""
     line: int | None = None
-    # It passed only when a plugin ran it again.
+    # It passed only when it was run again. `message` and `text` are then of its earlier failure.
     flaky: bool = False
     # Pairs of a name and a value, as `record_property` gives them.
     properties: list[list[str]] = field(default_factory=list)
@@ -195,7 +195,11 @@ class CellResult:
     currency: str = "USD"
 
     def write(self, folder: Path) -> None:
-        write_atomically(folder / FILE_NAME, json.dumps({"version": 1, **asdict(self)}, indent=2) + "\n")
+        text = json.dumps({"version": 1, **asdict(replace(self, tests=[]))}, indent=2)
+        # A line for each test, since `asdict` and `indent` are slow for thousands.
+        if lines := ",\n".join(f"    {json.dumps(vars(test))}" for test in self.tests):
+            text = text.replace('\n  "tests": []', f'\n  "tests": [\n{lines}\n  ]')
+        write_atomically(folder / FILE_NAME, text + "\n")
 
     @classmethod
     def read(cls, path: Path) -> CellResult:
@@ -216,7 +220,7 @@ class CellResult:
 
 def known_fields(record: type[_Record], stored: dict[str, Any]) -> _Record:
     """Makes a dataclass from stored JSON, leaving out the keys that this version does not know."""
-    names = {each.name for each in fields(record)}  # type: ignore[arg-type]
+    names = record.__dataclass_fields__  # type: ignore[attr-defined]
     return record(**{key: value for key, value in stored.items() if key in names})
 
 

@@ -37,7 +37,8 @@ def try_seconds(settings: Settings) -> int:
 
 def job_deadline(settings: Settings) -> int:
     """Returns the seconds after which the platform ends a submitted job that muster never came back for."""
-    return math.ceil(try_seconds(settings) + FETCH_WAIT + settings.keep)
+    retries_within = settings.test_retries if settings.retry == "failed-tests" else 0
+    return math.ceil(try_seconds(settings) + retries_within * settings.timeout + FETCH_WAIT + settings.keep)
 
 
 def cell_seconds(cell: Cell) -> int:

@@ -54,6 +54,8 @@ def _show_evidence(result: CellResult) -> None:
         console.info(f"  {styled('FAILED', 'red')} {one_line(test.id)} - {one_line(wording.failure_line(test), 300)}")
         if test.text and index < _MAX_TESTS_IN_FULL:
             console.info(_quoted(test.text))
+        if test.rehearse and index < _MAX_TESTS_IN_FULL:
+            console.info(f"  To run just this test: {test.rehearse}")
     for status, words in _STATUS_WORDS.items():
         if ranks := [each.name or each.rank for each in result.ranks if each.status == status]:
             console.info(f"  {words.capitalize()}: {wording.ranks_named(ranks)}")

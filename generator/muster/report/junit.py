@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from junitparser import Error, Failure, JUnitXml, Properties, Property, Skipped, TestCase, TestSuite
+from junitparser.xunit2 import FlakyFailure
 
 from muster.agent.reasons import Outcome
 from muster.core.console.text import clipped, printable
@@ -97,6 +98,8 @@ def _test_case(test: TestResult) -> Any:
         case.result = [_explained(Failure(printable(failure_line(test))), test.text)]
     elif test.outcome == "skipped":
         case.result = [Skipped(printable(test.message))]
+    elif test.flaky and test.text:
+        case.append(_explained(FlakyFailure(printable(test.message)), test.text))
     return case
 
 

@@ -141,6 +141,7 @@ def _cell_section(result: CellResult, max_tests: int, characters: int, unfolded:
         if remarks:
             summary = f"{_verdict(result)} {markdown.code(result.cell)}: notes"
             yield markdown.details(summary, remarks, opened=result.flaky or not wording.went_well(result))
+        yield from _flaky_tests(result, max_tests, characters)
         return
     yield f"### {_ICONS[str(result.verdict)]} {markdown.code(result.cell)}"
     yield f"**{result.verdict}** (`{result.reason}`): {markdown.text(result.message, 1000)}"
@@ -160,10 +161,23 @@ def _cell_section(result: CellResult, max_tests: int, characters: int, unfolded:
         # Commands get shorter with the tracebacks: by whole lines, so that each still works.
         if others := [test for test in failed[max_tests:] if test.rehearse][: characters // 40]:
             yield markdown.details(f"The commands that run {len(others):,} of them, one by one", _commands(others))
+    yield from _flaky_tests(result, max_tests, characters)
     if remarks:
         yield remarks
     if result.rehearse:
         yield f"{wording.repeat_advice(result)}:\n\n" + markdown.block(result.rehearse, 2000, "sh")
+
+
+def _flaky_tests(result: CellResult, max_tests: int, characters: int) -> Iterator[str]:
+    """Yields the earlier failures of the first flaky tests, and the names of the others."""
+    flaky = [test for test in result.tests if test.flaky]
+    for test in flaky[:max_tests]:
+        body = markdown.block(test.text or test.message, characters)
+        yield markdown.details(f"{_ICONS['flaky']} {markdown.code(test.id)} is flaky", body)
+    if others := "\n".join(test.id for test in flaky[max_tests:]):
+        yield markdown.details(
+            counted(len(flaky) - max_tests, "more flaky test"), markdown.block(others, 5 * characters)
+        )
 
 
 def _commands(tests: Sequence[TestResult]) -> str:

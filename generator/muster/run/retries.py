@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import asdict, replace
 
+from muster.agent.events import FailedEarlier
 from muster.agent.reasons import Outcome, Reason
-from muster.agent.retries import WATCHER
 from muster.model.backend import Launch
 from muster.model.job import Settings
 from muster.model.plan import Cell
@@ -13,7 +13,7 @@ from muster.run.lane import LaneRun
 from muster.run.state import LaneProgress
 from muster.verdict.evidence import Evidence
 from muster.verdict.findings import Verdict
-from muster.verdict.retries import FailedEarlier, retries_made
+from muster.verdict.retries import retries_made
 from muster.verdict.tests import failures_to_remember
 
 # Failures that another try would only repeat.
@@ -27,8 +27,7 @@ def launch_with_retries(run: LaneRun, cell: Cell) -> Launch:
     launch, left = run.launch_of(cell), _test_retries_left(cell.job.settings, run.state.progress.earlier_tries)
     if not (left and _repeats_tests(cell)):
         return launch
-    roles = [replace(role, pytest=[[*WATCHER, *each] for each in role.pytest or []]) for role in launch.spec.roles]
-    return replace(launch, spec=replace(launch.spec, roles=roles, test_retries=left))
+    return replace(launch, spec=replace(launch.spec, test_retries=left))
 
 
 def unused_retry_key(cell: Cell) -> list[str]:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from muster.agent import events
 from muster.agent.events import Event, Fault
 from muster.agent.reasons import Outcome, Reason
-from muster.agent.retries import Retried
 from muster.core import console
 from muster.model.backend import Launch
 from muster.plan.worst_case import WIND_DOWN_SECONDS
@@ -24,7 +23,7 @@ _SECONDS_FOR_SURVIVORS = 10
 # Both outlast an API server that is away for a minute.
 _SECONDS_FOR_SILENT_NODE = 120
 _SECONDS_TO_GATHER = 120
-_SHOWN = (events.Notice, Fault, Retried)
+_SHOWN = (events.Notice, Fault, events.Retried)
 _PHASES = ("start", "setup", "run", "collect")
 
 
@@ -89,7 +88,7 @@ class Supervisor:
         elif isinstance(event, Fault) and event.gone and event.message not in self._told:
             self._told.add(event.message)
             console.info(event.message)
-        elif isinstance(event, Retried) and event.number > retries_made(self.evidence):
+        elif isinstance(event, events.Retried) and event.number > retries_made(self.evidence):
             self._since.pop("job", None)  # each retry has a `timeout` of its own
             console.notice(f"{self._launch.cell.id}: repeating what did not pass, on the same nodes")
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from muster.agent import events
 from muster.agent.events import RankEnded
 from muster.agent.reasons import Outcome, Reason
-from muster.agent.retries import Retried
 from muster.model.result import ADJUSTABLE, Check, Metric, TestResult
 from muster.verdict import blame
 from muster.verdict.conditions import Conditions
@@ -113,7 +112,7 @@ def _notes(evidence: Evidence, cause: Cause, tests: JudgedTests, more: list[str]
     for test in (each for each in tests.results if each.flaky):
         notes.append(f"{test.id} passed only when it was run again: " + test.message.partition("\n")[0])
     notes += tests.notes
-    if cause.reason is Reason.EXPECTATION and evidence.all(Retried):
+    if cause.reason is Reason.EXPECTATION and evidence.all(events.Retried):
         notes.append("the logs that `expect` reads also hold the tries that failed")
     if cause.reason is Reason.OK:
         notes += unchecked_tests(evidence)
@@ -193,7 +192,7 @@ def _failure_of_group(evidence: Evidence, group: str) -> Cause | None:
     ranks = evidence.of_group(RankEnded, group)
     if evidence.job.pytest and ranks and all(each.exit_code == PYTEST_FOUND_NOTHING for each in ranks):
         # In a retry, the tests that were to be repeated have the blame.
-        if evidence.job.allow_no_tests or evidence.of_group(Retried, group):
+        if evidence.job.allow_no_tests or evidence.of_group(events.Retried, group):
             return None
         message = f"no tests collected by `pytest {_label(evidence, group)}`; set `allow-no-tests` if that is as meant"
         return Cause(Reason.NO_TESTS, message, group=group)

@@ -4,29 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from muster.agent import events
-from muster.agent.events import Event, RankEnded
+from muster.agent.events import FailedEarlier, PytestEnded, RankEnded, Retried
 from muster.agent.reasons import Reason, how_it_ended
-from muster.agent.retries import PytestEnded, Retried
 from muster.model.result import TestResult
 from muster.verdict import blame
 from muster.verdict.evidence import Evidence
 from muster.verdict.findings import Cause
 
 _TESTS_FAILED = 1
-
-
-@dataclass(frozen=True)
-class FailedEarlier(Event):
-    """These tests failed in the cell's earlier jobs. Each holds a TestResult's fields.
-
-    With `must_pass`, a failure stands unless this job passes the test.
-    """
-
-    tests: list[dict[str, Any]]
-    must_pass: bool
 
 
 @dataclass(frozen=True)

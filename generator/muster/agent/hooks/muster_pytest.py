@@ -33,6 +33,8 @@ def pytest_addoption(parser: Any, pluginmanager: Any) -> None:
         pluginmanager.register(results, "muster-results")
         pluginmanager.register(importlib.import_module("muster_selection").Selection(agent), "muster-selection")
         pluginmanager.register(Lockstep(agent, results), "muster-rank")
+        if agent.orders["may_retry"]:
+            pluginmanager.register(importlib.import_module("muster_retries").RetryWatcher(agent), "muster-retries")
         if guard := getattr(sys.modules.get("muster_first_import"), "guard", None):
             pluginmanager.register(Preloaded(guard), "muster-preload")
 

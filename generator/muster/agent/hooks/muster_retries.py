@@ -16,11 +16,6 @@ _SHARED_TEARDOWN = "the teardown of a class, a module or the session did not end
 Wrapper = Generator[None, Any, None]
 
 
-def pytest_addoption(pluginmanager: Any) -> None:
-    if results := pluginmanager.get_plugin("muster-results"):
-        pluginmanager.register(RetryWatcher(results._agent), "muster-retries")
-
-
 class RetryWatcher:
     """Watches for failures that are not one test's own. `agent` is muster_pytest.py's connection to the agent."""
 

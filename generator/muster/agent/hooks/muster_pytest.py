@@ -19,7 +19,7 @@ from typing import Any
 import pytest
 
 _MAX_TEXT = 40_000
-_SECONDS_FOR_SAVES, _SHARE_FOR_SAVES = 0.1, 0.05
+_SECONDS_FOR_SAVES, _SHARE_FOR_SAVES = 2, 0.05
 _RANK_LABEL = re.compile(r"(rank|proc\w*)[\W_]*\d", re.IGNORECASE)
 
 Wrapper = Generator[None, Any, None]

@@ -190,7 +190,9 @@ class Mpi(Launcher):
 
     def _break_unless_explained(self, message: str, output: str = "") -> None:
         """Fails the launch, but first gives mpirun the time to end and to say why."""
-        if not self._closed:
+        # Then it is for mpirun to say. Node 0 may also have ended the job, and this node not yet have heard of that.
+        all_ended = sum(rank.exit_code is not None for rank in self.ranks) == self._spec.processes
+        if not (self._closed or all_ended):
             self._context.recorder.emit(LaunchBroke(self._group, message, None, output, secondary=True))
             if not self._killed.wait(_SECONDS_TO_EXPLAIN) and not self._closed:
                 self._tell({"type": "launch-broke", "message": message})

@@ -8,7 +8,7 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -46,7 +46,7 @@ def start(settings: dict[str, Any], report_gap: Callable[[str], None]) -> tuple[
         if earlier:
             earlier.stop()
         try:
-            with tracing.own_tool_id():
+            with tracing.own_tool_id(), _without_origin():
                 ours.start()
             switch = tracing.Switch(ours._collector)
             store = importlib.import_module("muster_store").Store(ours, switch, _label(ours, settings))
@@ -60,6 +60,17 @@ def start(settings: dict[str, Any], report_gap: Callable[[str], None]) -> tuple[
     finally:
         os.chdir(here)
     return store, on_sigterm
+
+
+@contextlib.contextmanager
+def _without_origin() -> Iterator[None]:
+    """Spares a new collector the note of who made it, for which `inspect` would look at every imported module."""
+    module = vars(sys.modules["coverage.collector"])
+    usual, module["short_stack"] = module.get("short_stack"), lambda *_, **__: "muster"
+    try:
+        yield
+    finally:
+        module["short_stack"] = usual
 
 
 def _get(measurement: Any, option: str) -> Any:

@@ -23,6 +23,7 @@ from coverage.files import GlobMatcher, prep_patterns
 
 from muster.report.coverage.checkout import SourceTree
 from muster.report.coverage.data import DamagedData, Measurement
+from muster.report.coverage.reporter import Reporter, fewer_collections
 
 _SETTINGS_ENTRY = ".muster-settings.json"
 _MAX_UNPACKED_BYTES = 1 << 30
@@ -62,6 +63,8 @@ class Sources:
     doubts: list[str] = field(default_factory=list)
     # Files that a report had to leave out.
     unreadable: set[str] = field(default_factory=set)
+    # What each Reporter has parsed, by its settings.
+    _parsed: dict[str, dict[Any, Any]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of_checkout(cls, root: Path, original: Path | None = None) -> Sources:
@@ -160,9 +163,9 @@ class Sources:
         # Under `relative_files`, coverage itself would pass over a pattern that starts with `./`.
         measurement = replace(measurement)
         measurement.keep(set(self.reported(measurement.lines)))
-        with _inside(self.root), warnings.catch_warnings(record=True) as caught:
+        with _inside(self.root), fewer_collections(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            reporter = Coverage(data_file=None, config_file=False)
+            reporter = Reporter(self._parsed.setdefault(repr(self.options), {}))
             options = {**self.options, "report:include": [], "report:omit": []}
             for name, value in {**options, "run:relative_files": True, "report:ignore_errors": True}.items():
                 reporter.set_option(name, value)

@@ -215,12 +215,12 @@ def test_docker_on_a_host_removes_what_root_has_written(hosts, repo, engines):
     site = Site("ssh", hosts, repo)
     site.cluster |= {"workdir": str(hosts.shared), "init": "export DOCKER_HOST=unix:///shared/docker.sock"}
     site.node_type |= {"hosts": [hosts.address("n0")], "container": True, "container-args": ["--user=0"]}
-    site.write_job(image=images.PYTHON, nodes=1, run="mkdir -p of/root; echo user $(id -u) in $PWD")
+    run = "mkdir -p of/root ${UV_CACHE_DIR:?}/of/root; echo user $(id -u) in $PWD"
+    site.write_job({"matrix": {"n": [1, 2]}, "reuse": True}, image=images.PYTHON, nodes=1, run=run)
     repo.env["GITHUB_REPOSITORY_ID"] = "170017"
 
     assert "docker" in repo.muster("doctor").output
-    repo.muster("run")
+    assert repo.muster("run").stdout.count("user 0 in /muster/work\n") == 2
 
-    assert site.log(0) == "user 0 in /muster/work\n"
     assert engines.things("docker", "muster-repo=170017") == []
     site.assert_nothing_left()

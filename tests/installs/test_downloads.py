@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -22,6 +23,7 @@ from tests.running.jobs import assert_nothing_left
 from tests.support.engines import USER_ID
 from tests.support.index import Index
 from tests.support.lab import ADDRESS, images
+from tests.support.repo import MUSTER, Repo
 
 UV = Path(sys.executable).with_name("uv")
 # It writes all wheels, and is the build backend of a package whose content depends on the cell that builds it.
@@ -154,6 +156,18 @@ def test_a_sweep_removes_the_downloads_of_a_lane_that_was_left(repo, engines):
     assert not tags.parent.exists()
     repo.muster("pool", "delete")
     box.assert_nothing_left()
+
+
+def test_an_ordinary_user_removes_what_root_has_downloaded(engines):
+    # Outside pytest's folder, which only root can enter.
+    with tempfile.TemporaryDirectory(prefix="muster-user-") as folder, closing(Repo(Path(folder))) as repo:
+        job = {"image": images.PYTHON, "nodes": 1, "coverage": False, "launcher": "plain"}
+        job["run"] = "mkdir -p ${UV_CACHE_DIR:?}/of/root"
+        configure(repo, job, {"cluster": "local", "container": "docker", "container-args": ["--user=0"]})
+        for path in [Path(folder), *Path(folder).rglob("*")]:
+            os.chown(path, USER_ID, USER_ID)
+        repo.spawn(*engines.as_user("docker"), MUSTER, "run", env={"GITHUB_REPOSITORY_ID": "180018"}).wait()
+        assert list(repo.temp.glob("muster-*/local/*")) == []
 
 
 def test_a_host_without_a_home_downloads_once(repo, hosts, tmp_path):

@@ -27,7 +27,7 @@ class Reporter(Coverage):
             self._parsed[morf] = super()._get_file_reporter(morf)
         return self._parsed[morf]
 
-    def _analyze(self, morf: Any) -> Any:
+    def _analyze(self, morf: Any) -> Any:  # type: ignore[override]
         if morf not in self._analysed:
             try:
                 self._analysed[morf] = super()._analyze(morf)

@@ -4,6 +4,7 @@ import os
 import socket
 import sysconfig
 
+import coverage
 import pytest
 
 from muster.agent.hooks.muster_tracer import own_kind
@@ -150,10 +151,21 @@ def test_sys_monitoring_goes_on_beside_pytest_cov_and_after_it(repo):
 
 def test_a_save_that_was_cut_short_costs_only_its_own_lines(repo):
     program = "import muster_hook, pkg\npkg.a()\nmuster_hook.save_coverage(True)\npkg.b()\n"
+    program += "muster_hook.save_coverage(True)\nimport posix\nposix._exit(0)"
     measure(repo.write({"pkg/__init__.py": WORK, "main.py": program}), "python main.py", ["pkg"])
     (data,) = repo.root.glob("muster-results/*/raw-coverage/*/.coverage.*")
     data.write_bytes(data.read_bytes()[:-5])
-    assert (merged(repo).notes, ran(repo)) == ([], "a")
+    assert not any("damaged" in note for note in merged(repo).notes) and ran(repo) == "a"
+
+
+def test_coverage_itself_reads_the_raw_data_of_processes_that_ended_in_order(repo):
+    program = "import os, pkg\nif not os.fork():\n    os._exit(pkg.a())\nos.wait()\npkg.b()\n"
+    measure(repo.write({"pkg/__init__.py": WORK, "main.py": program}), "python main.py", ["pkg"])
+    lines = set()
+    for path in repo.root.glob("muster-results/*/raw-coverage/*/.coverage.*"):
+        (data := coverage.CoverageData(path)).read()
+        lines.update(line for file in data.measured_files() if "/pkg/" in file for line in data.lines(file))
+    assert {2, 4} <= lines and 6 not in lines
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ class Preloads:
 
     def __init__(self, layout: Layout, spec: Spec, recorder: Recorder, sources: CheckoutIndex, workdir: Path) -> None:
         self._layout, self._recorder, self._sources, self._workdir = layout, recorder, sources, workdir
+        self._libraries = str(layout.libraries) if spec.coverage else ""
         self._modules = list(dict.fromkeys([_PYTEST, *spec.preload]))
         self._servers: dict[int, ForkServer] = {}
         self._locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
@@ -89,7 +90,7 @@ class Preloads:
         if rank in self._servers:
             self._servers[rank].close()
         output = self._layout.scratch / f"preload-{next(self._serials)}.log"
-        server = ForkServer(list(self._modules), env, self._workdir, output, self._give_up)
+        server = ForkServer(list(self._modules), env, self._workdir, output, self._libraries, self._give_up)
         self._servers[rank], server.guessed = server, guessed
         if refusal := server.await_imports(self._file_of_project):
             self._refuse(*refusal)
@@ -122,7 +123,9 @@ class Preloads:
 class ForkServer:
     """One fork server. `importing` is the module that it is at, until it is ready."""
 
-    def __init__(self, modules: list[str], env: Mapping[str, str], cwd: Path, output: Path, give_up: GiveUp) -> None:
+    def __init__(
+        self, modules: list[str], env: Mapping[str, str], cwd: Path, output: Path, libraries: str, give_up: GiveUp
+    ) -> None:
         self.modules, self.importing, self.guessed = modules, _PYTEST, False
         self._env, self._output, self._give_up = env, output, give_up
         self._reads: dict[str, list[str]] = {}
@@ -130,7 +133,7 @@ class ForkServer:
         self._link = Link(self._socket)
         own = {name: value for name, value in env.items() if not name.startswith(_LINE_TO_MPIRUN)}
         own["MUSTER_ROOM_FOR_MARK"] = "." * 4200
-        command = [python_of(env), "-m", "muster_fork_server", str(theirs.fileno()), str(output), *modules]
+        command = [python_of(env), "-m", "muster_fork_server", str(theirs.fileno()), str(output), libraries, *modules]
         with theirs:
             self._process = Process(command, own, cwd, lambda _: None, [theirs.fileno()])
 

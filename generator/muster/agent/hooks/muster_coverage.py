@@ -49,7 +49,7 @@ def start(settings: dict[str, Any], report_gap: Callable[[str], None]) -> tuple[
             with tracing.own_tool_id(), _without_origin():
                 ours.start()
             switch = tracing.Switch(ours._collector)
-            store = importlib.import_module("muster_store").Store(ours, switch, _label(ours, settings))
+            store = importlib.import_module("muster_store").Store(coverage, ours, switch, _label(ours, settings))
             tracers.tell_if_slow(coverage, ours)
         finally:
             if earlier:

@@ -54,6 +54,7 @@ class Endings:
         if failure := self._store.save(True):
             self._report_gap(f"its data could not be saved: {failure}")
         self._unmark(posix.getpid())
+        self._store.settle(self._folder)
 
     def _begin_task(self) -> None:
         self._store.hold()

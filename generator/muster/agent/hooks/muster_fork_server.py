@@ -1,6 +1,6 @@
 """Imports a rank's `preload` modules, and then forks a process for each launch. agent/preloading.py is the other side.
 
-usage: python -m muster_fork_server DESCRIPTOR OUTPUT_FILE MODULE...
+usage: python -m muster_fork_server DESCRIPTOR OUTPUT_FILE LIBRARIES MODULE...
 
 Each launch gets two forks. The second becomes the rank, and the first waits for it and tells the agent its exit code.
 """
@@ -177,12 +177,15 @@ def _send(
     connection.sendall(_encode(message).encode() + b"\n")
 
 
-def main(descriptor: str, output: str, *modules: str) -> None:
+def main(descriptor: str, output: str, libraries: str, *modules: str) -> None:
+    """Runs the server. `libraries` is the folder with muster's copy of coverage, or nothing if none is measured."""
     with open(output, "wb") as file:
         for each in (1, 2):
             os.dup2(file.fileno(), each)
     os.set_inheritable(int(descriptor), False)
     server = ForkServer(socket.socket(fileno=int(descriptor)))
+    if libraries:
+        importlib.import_module("muster_hook").import_ahead(libraries)
     if launch := server.preload(list(modules)) and server.serve():
         server.become(*launch)
     else:

@@ -45,6 +45,16 @@ def install(folder: str) -> None:
         _measure(folder, settings)
 
 
+def import_ahead(libraries: str) -> None:
+    """Imports what measuring needs, in a process whose forks are to start it."""
+    sys.path.append(libraries)
+    with contextlib.suppress(Exception), _imports.ImportIsolation(libraries):  # each fork then says what is wrong
+        importlib.import_module("muster_tracer").Tracers(libraries).import_coverage()
+        for name in ("muster_coverage", "muster_store", "muster_endings"):
+            importlib.import_module(name)
+    sys.path.remove(libraries)
+
+
 def watch_mpi(mpi: object) -> None:
     """Is called by muster_witness.py with the module mpi4py.MPI."""
     global mpi_watch

@@ -26,7 +26,8 @@ class Store:
     `switch` turns the measurement off and on. `label` goes into each file, and says what the job asked for.
     """
 
-    def __init__(self, measurement: Any, switch: Any, label: str) -> None:
+    def __init__(self, coverage: Any, measurement: Any, switch: Any, label: str) -> None:
+        self._new_data = coverage.CoverageData
         self._ours, self._switch, self._label = measurement, switch, label
         self._base_name = measurement.config.data_file
         self._lock = _thread.RLock()
@@ -56,6 +57,14 @@ class Store:
         finally:
             self._lock.release()
         return ""
+
+    def settle(self, scratch: str) -> None:
+        """Puts what has been saved into coverage's own format, for other tools. On a failure the journal stays."""
+        if self._lock.acquire(timeout=_SECONDS_TO_WAIT_FOR_LOCK):
+            with contextlib.suppress(Exception):
+                journal, self._journal = self._journal, _Journal(self._base_name, self._label)
+                journal.convert(self._new_data, scratch)
+            self._lock.release()
 
     def start_over(self) -> None:
         """Makes the next save write everything into a new file, since the one in use may be incomplete."""
@@ -165,7 +174,7 @@ def _keep_out_of_hooks(collector: Any) -> None:
 
 
 class _Journal:
-    """One process's data file, which a collector takes for coverage's own. report/coverage/data.py reads it.
+    """One process's data while it runs, which a collector takes for coverage's own. report/coverage/data.py reads it.
 
     It has a line of JSON for the label, and one for each save. Appending is some fifty times cheaper than a transaction
     of SQLite, and a kill can damage only the last line.
@@ -173,6 +182,8 @@ class _Journal:
 
     def __init__(self, base_name: str, label: str) -> None:
         self._path = f"{base_name}.{posix.getpid()}.{posix.urandom(6).hex()}.jsonl"
+        self._label = label
+        self._found: dict[str, dict[str, list[Any]]] = {}
         self._heading = _encode({"muster-coverage": 1, "label": label}) + "\n"
 
     def add_lines(self, found: dict[str, Any]) -> None:
@@ -184,7 +195,20 @@ class _Journal:
     def add_file_tracers(self, found: dict[str, str]) -> None:
         """Does nothing, since the report has no plugins."""
 
+    def convert(self, new_data: Any, scratch: str) -> None:
+        """Replaces the journal with a data file for each kind. Each is drafted in `scratch`, so none is half done."""
+        for kind, found in self._found.items():
+            data = new_data(draft := f"{scratch}/coverage.{posix.getpid()}.{posix.urandom(6).hex()}")
+            data.set_context(self._label)
+            # A context is written with the first measurement, and even an empty one will do.
+            getattr(data, f"add_{kind}")({_HOOKS: [], **found})
+            data.touch_files(list(found))
+            posix.replace(draft, self._path.removesuffix("jsonl") + kind)
+        posix.unlink(self._path)
+
     def _append(self, kind: str, found: dict[str, Any]) -> None:
+        for name, each in found.items():
+            self._found.setdefault(kind, {}).setdefault(name, []).extend(each)
         record = _encode({kind: {name: list(each) for name, each in found.items()}})
         data = f"{self._heading}{record}\n".encode()
         # Opened each time, since the program may close descriptors that it does not know.

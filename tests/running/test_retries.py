@@ -105,6 +105,43 @@ CASES = {
         STAYS,
         1,
     ),
+    "subtest-skipped": (
+        "def test_flaky(subtests):\n with subtests.test('x'): assert run_number('a') > 1; pytest.skip('no')",
+        {},
+        "test-failed",
+        STAYS,
+        1,
+    ),
+    "another-subtest-skipped": (
+        "def test_flaky(subtests):\n with subtests.test(n=1): assert run_number('a') > 1"
+        "\n with subtests.test(n=2): pytest.skip('no')",
+        {},
+        "ok",
+        PASSES,
+        1,
+    ),
+    "error-in-cleanup": (
+        "def test_cause(request): request.config.add_cleanup(lambda: 1 / 0)\n" + FLAKY,
+        {},
+        "exit-code",
+        PASSES | {"test_cause": "passed", "test_error_in_cleanup.py": "failed"},
+        2,
+    ),
+    "status-set": (
+        "class Plugin:\n def pytest_sessionfinish(self, session): session.exitstatus = pytest.ExitCode.TESTS_FAILED\n"
+        "def test_cause(request): request.config.pluginmanager.register(Plugin())\n" + FLAKY,
+        {},
+        "exit-code",
+        PASSES | {"test_cause": "passed", "test_status_set.py": "failed"},
+        2,
+    ),
+    "exit-1-at-exit": (
+        "import atexit\ndef test_cause(): atexit.register(os._exit, 1)\n" + FLAKY,
+        {},
+        "exit-code",
+        PASSES | {"test_cause": "passed", "test_exit_1_at_exit.py": "failed"},
+        2,
+    ),
     "gone": ("if run_number('import') == 1:\n    def test_flaky(): assert 0", {}, "test-failed", STAYS, 1),
     "collection": ("assert run_number('import') > 1", {}, "ok", {"test_steady": "passed"}, 1),
     "teardown": (SHARED.format("assert 0"), {}, "test-failed", STAYS | {"test_uses_it": "passed"}, 2),
@@ -155,6 +192,16 @@ def test_a_retry_makes_good_only_what_it_has_passed(repo):
     assert "the retry did not run it" in results["gone"]["tests"][1]["message"]
     assert "`pytest test_teardown.py` were repeated, since the teardown" in results["teardown"]["notes"][0]
     assert "SIGABRT" in results["crash-at-exit"]["message"]
+
+
+@pytest.mark.cluster
+def test_a_new_job_does_not_make_good_what_it_skips_where_it_had_failed(repo):
+    write_tests(repo, CASES["skipped-where-it-failed"][0], test_retries=2)
+
+    repo.muster("run", code=1)
+
+    assert (outcomes(repo.result()), runs(repo, "steady")) == (STAYS, 2)
+    assert "the retry skipped it on rank 1" in repo.result()["tests"][1]["message"]
 
 
 @pytest.mark.cluster

@@ -48,6 +48,7 @@ def test_shards_that_ran_each_test_once_are_one_suite(tmp_path):
     [
         ({"ran": "cd", "collected": "abcd"}, "shard 2 has t.py::d, and shard 1 does not"),
         ({"ran": "bc"}, "t.py::b ran in more than one shard, the first in shards 1, 2"),
+        ({"ran": "c", "inputs": "others"}, "shards 1 and 2 were given different inputs"),
         ({"ran": ""}, "t.py::c ran in no shard. Run all"),
         ({"ran": "", "assigned": "c"}, "t.py::c ran in no shard, although shard 2 was to run it"),
         ({"ran": "a", "durations": "new", "result": {"attempt": 2}}, "different `durations`, in different runs or"),

@@ -199,3 +199,12 @@ def test_a_workflow_has_a_job_for_each_shard_and_its_gate_proves_them_after_one_
     gate = repo.action("report", env={f"MUSTER_INPUT_{name}": value for name, value in inputs.items()})
     assert "2 tests ran, each in exactly one of 2 shards" in gate.output
     assert sorted(result["attempt"] for result in run.results().values()) == [1, 2]
+
+
+def test_pytest_covs_threshold_is_named_in_a_shard_and_does_not_apply_to_one_test(repo):
+    files = {"test_it.py": "def test_a():\n    pass\ndef test_b():\n    pass\n"}
+    files[".coveragerc"] = "[report]\nfail_under = 100\n"
+    write_job(repo, files=files, suite={"shards": 2}, pytest="-p pytest_cov --cov=.", **ONE_NODE)
+
+    assert "Give pytest --cov-fail-under=0" in repo.muster("run", "--cell", "s_shard-1-of-2", code=1).stderr
+    repo.muster("run", "--test", "test_it.py::test_a")

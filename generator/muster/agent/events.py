@@ -530,6 +530,8 @@ class TestReported(Event):
     file: str = ""
     line: int | None = None
     properties: list[list[str]] = field(default_factory=list)
+    # Each as the heading that its failure would have in `text`.
+    skipped_subtests: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

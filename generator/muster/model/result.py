@@ -120,7 +120,8 @@ class ShardResult:
     """Which part of the cell `cell` a shard was, and what the shards have to show together.
 
     `collected` has the tests of all shards as this one saw them, or the entries of `pytest-each`, and is None if it
-    did not come that far. `durations` is a digest of those by which it chose the `assigned` ones.
+    did not come that far. `durations` is a digest of those by which it chose the `assigned` ones, and `inputs`
+    one of the run's inputs.
     """
 
     cell: str
@@ -130,6 +131,7 @@ class ShardResult:
     allow_no_tests: bool = False
     requires_world: bool = False
     durations: str = ""
+    inputs: str = ""
     collected: list[str] | None = None
     assigned: list[str] = field(default_factory=list)
 

@@ -60,7 +60,7 @@ def prove(results: Sequence[CellResult], missing: Collection[str], *, partial: b
 def _prove(group: Sequence[CellResult], missing: Collection[str], partial: bool) -> Proof:
     shards = sorted(((each.shard, each) for each in group if each.shard), key=lambda pair: pair[0].index)
     cell, count = shards[0][0].cell, shards[0][0].count
-    if fault := _differing_collections(shards) or _run_twice(shards):
+    if fault := _differing_inputs(shards) or _differing_collections(shards) or _run_twice(shards):
         return Proof(cell, "failed", fault, _FAILED)
     present = [shard.index for shard, _ in shards]
     if absent := [index for index in range(1, count + 1) if index not in present]:
@@ -89,6 +89,12 @@ def _each_once(shards: _Shards) -> str:
     number = len(first.collected or ())
     what = counted(number, "test") if first.unit == "test" else f"{number:,} entries of `pytest-each`"
     return f"{what} ran, each in exactly one of {first.count} shards"
+
+
+def _differing_inputs(shards: _Shards) -> str | None:
+    first = shards[0][0]
+    other = next((shard for shard, _ in shards if shard.inputs != first.inputs), None)
+    return f"shards {first.index} and {other.index} were given different inputs. {_RUN_AGAIN}" if other else None
 
 
 def _differing_collections(shards: _Shards) -> str | None:

@@ -7,13 +7,13 @@ loses whatever else that key forgives. Nothing here makes a red verdict green.
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from muster.agent import events
 from muster.agent.reasons import Reason
 from muster.core import console
-from muster.core.console.text import counted
 from muster.core.ownership import digest
 from muster.model.plan import Cell
 from muster.model.result import Check, ShardResult
@@ -35,7 +35,7 @@ def settle_part(cell: Cell, verdict: Verdict, evidence: Evidence) -> Verdict:
 
 
 def _of_named_tests(cell: Cell, verdict: Verdict, evidence: Evidence) -> Verdict:
-    note = f"--test chose {counted(len(verdict.tests), 'test')}, so this is no result for the whole cell"
+    note = "--test chose the tests, so this is no result for the whole cell"
     verdict = replace(verdict, notes=[*verdict.notes, note]) if verdict.tests else verdict
     found = {name for each in evidence.all(events.NamedTestsFound) for name in each.names}
     unknown = [name for name in cell.only_tests if name not in found]
@@ -68,7 +68,13 @@ def _red(verdict: Verdict, message: str) -> Verdict:
     return replace(verdict, cause=Cause(Reason.NO_TESTS, message), checks=checks)
 
 
-def describe_shard(cell: Cell, evidence: Evidence, root: Path, lane_folder: Path) -> ShardResult | None:
+def _digest_of(values: Mapping[str, object]) -> str:
+    return digest(json.dumps(dict(values), sort_keys=True), 16) if values else ""
+
+
+def describe_shard(
+    cell: Cell, evidence: Evidence, root: Path, lane_folder: Path, inputs: Mapping[str, str]
+) -> ShardResult | None:
     """Returns what the report needs to prove the shards of a cell together."""
     if not (shard := cell.shard):
         return None
@@ -80,6 +86,7 @@ def describe_shard(cell: Cell, evidence: Evidence, root: Path, lane_folder: Path
         unit="entry" if entries else "test",
         allow_no_tests=settings.allow_no_tests,
         requires_world=settings.checks.get("world") == "required",
+        inputs=_digest_of(inputs),
     )
     # Each launch chooses again, and one that a retry has made good may have failed to collect some tests.
     choices = evidence.all(events.ShardChosen)
@@ -95,7 +102,7 @@ def describe_shard(cell: Cell, evidence: Evidence, root: Path, lane_folder: Path
     durations = durations_of(cell, root, lane_folder)
     return replace(
         described,
-        durations=digest(json.dumps(durations, sort_keys=True), 16) if durations else "",
+        durations=_digest_of(durations),
         collected=[console.masked(each) for each in sorted(collected)],
         assigned=[console.masked(each) for each in sorted(assigned)],
     )

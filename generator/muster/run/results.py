@@ -65,7 +65,7 @@ def record(run: LaneRun, cell: Cell, verdict: Verdict, evidence: Evidence) -> Ce
         metrics={name: replace(metric, detail=hide(metric.detail)) for name, metric in verdict.metrics.items()},
         recordable=(cause.reason is Reason.OK or verdict.only_baselines) and not cell.only_tests,
         moved=is_moved(cell),
-        shard=describe_shard(cell, evidence, state.root, state.folder),
+        shard=describe_shard(cell, evidence, state.root, state.folder, state.context.inputs),
         only_tests=[hide(test) for test in cell.only_tests],
         tests=[_masked(_with_command(test, cell, state.context)) for test in verdict.tests],
         notes=[hide(note) for note in verdict.notes],

@@ -28,6 +28,7 @@ class TestInLaunch:
     skipped_on: frozenset[int] = frozenset()
     # It is no test, but a file that could not be collected, or that skipped itself.
     of_collection: bool = False
+    skipped_subtests: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -94,13 +95,19 @@ def judged_failures(evidence: Evidence, tests: list[TestInLaunch], *, with_last_
     return [each.result for each in failed if with_last_try or launches.number(each.group) < last]
 
 
-def after_earlier_jobs(evidence: Evidence, results: list[TestResult]) -> tuple[list[TestResult], list[str]]:
+def after_earlier_jobs(
+    evidence: Evidence, results: list[TestResult], runs: list[TestInLaunch]
+) -> tuple[list[TestResult], list[str]]:
     """Marks the tests that failed in one of the cell's earlier jobs. Returns all results, and notes."""
     by_id, notes = {each.id: each for each in results}, []
+    last_runs = {each.result.id: [each] for each in runs}
     for earlier in evidence.all(FailedEarlier):
         for failure in (TestResult(**fields) for fields in earlier.tests):
             now = by_id.get(failure.id)
             what = "skipped it" if now else "did not run it"
+            dodge = _dodge([TestInLaunch("", failure)], last_runs.get(failure.id, []))
+            if now and now.outcome == "passed" and dodge:
+                now, what = None, dodge
             if now and now.outcome != "skipped":
                 by_id[failure.id] = _flaky(now, failure) if now.outcome == "passed" and not now.flaky else now
             elif earlier.must_pass and evidence.finished:
@@ -160,17 +167,23 @@ def _follow(tries: list[list[TestInLaunch]]) -> tuple[TestResult, list[TestInLau
             result = worst_of([result, now])
         elif now.outcome == "skipped":
             result = _still_failed(failures[0].result, "skipped it")
-        elif dodged := _skipped_where_it_failed(failures, runs):
-            result = _still_failed(failures[0].result, f"skipped it on {blame.named(dodged)}")
+        elif dodge := _dodge(failures, runs):
+            result = _still_failed(failures[0].result, dodge)
         else:
             result, failures = _flaky(now, failures[0].result), []
     assert result
     return result, failures
 
 
-def _skipped_where_it_failed(failures: list[TestInLaunch], runs: list[TestInLaunch]) -> set[int]:
+def _dodge(failures: list[TestInLaunch], runs: list[TestInLaunch]) -> str:
+    """Says how runs that passed have left out the very thing that had failed, or returns nothing."""
     at_fault = {rank for each in failures for rank in each.result.ranks if rank not in each.skipped_on}
-    return {rank for each in runs for rank in each.skipped_on if rank in at_fault}
+    if ranks := {rank for each in runs for rank in each.skipped_on if rank in at_fault}:
+        return f"skipped it on {blame.named(ranks)}"
+    subtests = {heading for each in runs for heading in each.skipped_subtests}
+    if any(heading in each.result.text for each in failures for heading in subtests):
+        return "skipped the subtest that had failed"
+    return ""
 
 
 def _flaky(passed: TestResult, failure: TestResult) -> TestResult:

@@ -64,8 +64,9 @@ class JudgedTests:
 
 def judge_tests(evidence: Evidence) -> JudgedTests:
     """Returns one result for each test, from the ranks' own reports or else from the job's JUnit files."""
-    tests = _reported_by_ranks(evidence) if evidence.job.pytest else _read_from_junit(evidence)
-    results, notes = after_earlier_jobs(evidence, tests.results)
+    runs = _tests_in_launches(evidence) if evidence.job.pytest else []
+    tests = _reported_by_ranks(evidence, runs) if evidence.job.pytest else _read_from_junit(evidence)
+    results, notes = after_earlier_jobs(evidence, tests.results, runs)
     return replace(tests, results=results, notes=tests.notes + notes)
 
 
@@ -217,8 +218,7 @@ def _distinct(properties: Iterable[list[list[str]]]) -> list[list[str]]:
     return [list(pair) for pair in dict.fromkeys(tuple(pair) for each in properties for pair in each)]
 
 
-def _reported_by_ranks(evidence: Evidence) -> JudgedTests:
-    tests = _tests_in_launches(evidence)
+def _reported_by_ranks(evidence: Evidence, tests: list[TestInLaunch]) -> JudgedTests:
     merged = merge_tries(evidence, tests)
     by_id: dict[str, list[TestResult]] = {}
     for result in merged.results:
@@ -252,8 +252,9 @@ def _tests_in_launches(evidence: Evidence) -> list[TestInLaunch]:
     tests = []
     for key in [*starts, *(each for each in reports if each not in starts)]:
         group, stop = key[0], stops.get(key)
+        subtests = frozenset([heading for each in reports[key] for heading in each.skipped_subtests])
         if not stop and (passed := _plain_pass(starts[key], reports[key], worlds.get(group))):
-            tests.append(TestInLaunch(group, passed))
+            tests.append(TestInLaunch(group, passed, skipped_subtests=subtests))
             continue
         run = _TestRun(key[1], group, {each.rank: each for each in starts[key]})
         for report in reports[key]:
@@ -264,7 +265,7 @@ def _tests_in_launches(evidence: Evidence) -> list[TestInLaunch]:
         result = _judge(run, ends, stop, evidence.break_of(group))
         own = result.outcome == "failed" and bool(not (stop and stop.message in ended_the_job) or _own_failures(run))
         skipped_on = frozenset(each.rank for each in reports[key] if each.outcome == "skipped")
-        tests.append(TestInLaunch(group, result, own, skipped_on, of_collection=not is_test))
+        tests.append(TestInLaunch(group, result, own, skipped_on, of_collection=not is_test, skipped_subtests=subtests))
     return tests
 
 

@@ -243,6 +243,7 @@ class _Attempt:
         self.failed = self.called = False
         self.skipped: str | None = None
         self.properties: list[list[str]] = []
+        self.skipped_subtests: list[str] = []
         # Failures that pytest has made a report of, and that no plugin has published so far.
         self.withheld: list[Any] = []
 
@@ -269,7 +270,8 @@ class Results:
             if why is None and not attempt.called:
                 why = "its body did not run"
             outcome = "passed" if why is None else "skipped"
-            self._report(test, outcome, why or "", seconds=attempt.seconds, properties=attempt.properties)
+            details: dict[str, Any] = {"properties": attempt.properties, "skipped_subtests": attempt.skipped_subtests}
+            self._report(test, outcome, why or "", seconds=attempt.seconds, **details)
 
     def end_by_exit(self, test: str, reason: str) -> None:
         """Fails a test during which `pytest.exit` was called, since pytest makes no report of it."""
@@ -317,7 +319,9 @@ class Results:
             attempt.seconds += report.duration
         attempt.called |= report.when == "call"
         attempt.properties = [[str(name), _cut(str(value))] for name, value in report.user_properties]
-        if report.skipped and not is_subtest:
+        if report.skipped and is_subtest:
+            attempt.skipped_subtests.append(_subtest_heading(report))
+        elif report.skipped:
             attempt.skipped = _skip_reason(report)
         elif report.failed or (worker and report.outcome == "rerun"):
             attempt.withheld = [each for each in attempt.withheld if each is not report]
@@ -339,6 +343,7 @@ class Results:
     def _report_failure(self, attempt: _Attempt, report: Any, outcome: str, worker: str = "") -> None:
         crash, text = getattr(report.longrepr, "reprcrash", None), report.longreprtext
         message = (f"[{worker}] " if worker else "") + (crash.message if crash else text.strip())
+        text = _subtest_heading(report) + text if hasattr(report, "context") else text
         if outcome == "failed":
             attempt.failed = self._printed = True
             self.last_failure += f"{report.when} {attempt.line} {crash and (crash.path.split('/')[-1], crash.lineno)};"
@@ -372,6 +377,11 @@ def _left_torch_group() -> bool:
 
 def _path_of(item: Any) -> str:
     return str(getattr(item, "path", None) or item.fspath)  # `path` came with pytest 7, and `fspath` can be turned off
+
+
+def _subtest_heading(report: Any) -> str:
+    """Returns the line that begins a failed subtest's text. By it, the judge knows the subtest again in a retry."""
+    return f"In the subtest {report.head_line}:\n"
 
 
 def _skip_reason(report: Any) -> str:

@@ -6,12 +6,16 @@ fixture, and would then pass by itself.
 
 from __future__ import annotations
 
+import atexit
+import enum
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 _SHARED_TEARDOWN = "the teardown of a class, a module or the session did not end well"
+_AT_THE_END = "pytest failed at the end of its session"
+_ExitCode = enum.IntEnum("_ExitCode", "TESTS_FAILED")
 
 Wrapper = Generator[None, Any, None]
 
@@ -21,12 +25,11 @@ class RetryWatcher:
 
     def __init__(self, agent: Any) -> None:
         self._agent = agent
-        self._session: Any = None
+        self._exit_code: int | None = None
+        self._failures = 0
         self._objection = ""
         self._test_failed = self._tearing_down = False
-
-    def pytest_sessionstart(self, session: Any) -> None:
-        self._session = session
+        atexit.register(self._at_exit)
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
@@ -64,18 +67,36 @@ class RetryWatcher:
         self._test_failed |= failed
         self._end_shared_teardown(failed)
 
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self._failures += report.failed
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self) -> Wrapper:
+    def pytest_sessionfinish(self, session: Any) -> Wrapper:
+        # An equal status that is another object shows whether anyone sets it, even to the 1 that it already is.
+        usual = session.exitstatus
+        session.exitstatus = marked = _ExitCode.TESTS_FAILED if usual == _ExitCode.TESTS_FAILED else usual
         outcome = yield
         if outcome.excinfo is not None:
-            self._object("pytest failed at the end of its session")
+            self._object(_AT_THE_END)
+        elif session.exitstatus is marked and session.testsfailed <= self._failures:
+            session.exitstatus = usual
+        elif session.exitstatus:
+            self._object("a plugin or a conftest failed pytest's session")
         self._end_shared_teardown(failed=False)
 
-    def pytest_unconfigure(self) -> None:
-        if self._session is not None:
-            exit_code = int(self._session.exitstatus)
-            self._agent.send(type="event", event="PytestEnded", exit_code=exit_code)
-            self._agent.send(type="pytest-ended", exit_code=exit_code)
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self) -> Wrapper:
+        outcome = yield
+        if outcome.excinfo is None:
+            self._exit_code = int(outcome.get_result())
+        else:  # as for a warning that `-W error` raises in the last collection of garbage
+            self._object(_AT_THE_END)
+
+    def _at_exit(self) -> None:
+        """Says that pytest has ended in order. The tests' own handlers, which may yet fail the process, have run."""
+        if self._exit_code is not None:
+            self._agent.send(type="event", event="PytestEnded", exit_code=self._exit_code)
+            self._agent.send(type="pytest-ended", exit_code=self._exit_code)
 
     def _begin_shared_teardown(self) -> None:
         # Said beforehand, for a crash or a hang. After a failure, a hang is only the wait for a rank that is behind.

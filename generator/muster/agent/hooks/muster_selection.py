@@ -43,6 +43,17 @@ class Selection:
             session.config.hook.pytest_deselected(items=[e for position, e in enumerate(items) if position not in kept])
         yield
 
+    def pytest_sessionstart(self, session: Any) -> None:
+        """Deals with pytest-cov's threshold, which is meant for all of the tests."""
+        options = getattr(session.config.pluginmanager.get_plugin("_cov"), "options", None)
+        selection = self._agent.orders["selection"]
+        if options and options.cov_fail_under and "tests" in selection:
+            options.cov_fail_under = 0
+        elif options and options.cov_fail_under and "shard" in selection:
+            fix = "Give pytest --cov-fail-under=0, and set the job's `coverage.fail-under`"
+            why = "pytest-cov's `fail-under` sees only one shard's tests, and may fail the shard for that"
+            self._agent.send(type="notice", message=f"{why}. {fix}")
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: Any) -> None:
         # pytest did find tests. Whether any had to run here is for the runner to judge.

@@ -44,6 +44,20 @@ def test_a_search_finds_the_first_match(pattern):
         assert at == (found and found.start()), data
 
 
+@pytest.mark.parametrize("filler", [".", " ", "\n"])
+@pytest.mark.parametrize("pattern", [r"^✓[.\s]+$", r"✓\.+\Z", r"✓\.+F", r"✓\s+F", r"✓ +(?![ F])", r"✓\S*\b", "✓\n+F"])
+def test_the_edge_of_a_window_is_not_the_end_of_the_text(pattern, filler):
+    text = "start\n✓" + filler * 300 + "F"
+    assert (large_texts.Text(text.encode()).search(pattern) is None) == (re.search(pattern, text, re.M) is None)
+
+
+@pytest.mark.parametrize("pattern", [r"\xc9CHEC", r"\xc3\x89CHEC", r"\u00c9C", r"[\u00c0-\u00ff]", r"(?u)^\wCHEC"])
+def test_an_escape_finds_its_character(pattern):
+    large_texts.check_pattern(pattern)
+    assert large_texts.Text("ok\nÉCHEC".encode()).search(pattern) == 3
+    assert large_texts.Text(b"ok\n-CHEC").search(pattern) is None
+
+
 def test_a_mapped_file_is_found_in_and_shown_as_if_it_were_read_whole(tmp_path):
     for data in texts():
         (tmp_path / "log").write_bytes(data)

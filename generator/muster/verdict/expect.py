@@ -60,7 +60,7 @@ def mistakes(expect: Mapping[str, Any]) -> list[tuple[Route, str]]:
             found.append((route, f"a directory has no text for `{min(about_text)}`; name a file in it"))
         for key in sorted(about_text & {"matches", "lacks"}):
             try:
-                large_texts.compiled(check[key])
+                large_texts.check_pattern(check[key])
             except re.error as error:
                 found.append(((*route, key), f"not a regular expression ({error}); escape it, or use `contains`"))
     for name, rule in rules_of(expect).items():

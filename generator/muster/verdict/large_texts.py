@@ -28,6 +28,11 @@ _ATOM = r"(?:[^\\\n()\[\]{}|?*+]|\\[dwSb]|\\[^\w\n])"
 _BEFORE_A_GAP = re.compile(rf"({_ATOM}*?)\+?(\.|\[\\s\\S\])([*+])\??")
 # What may repeat over the whole text, whatever its lines are like.
 _FAR_REACHING = re.compile(r"(?:\)|\\[DW]|\[[^\]]*(?:\^|\\[nsDW])[^\]]*\])[*+{]")
+_REPEAT = re.compile(r"(?<!\\)[*+{]")
+# What only a pattern of characters can have, and an escape that may mean a byte or a character.
+_OF_CHARACTERS = re.compile(r"[^\0-\x7f]|(?<!\\)(?:\\\\)*\\[uUN]|\(\?[imsx]*u")
+_HIGH_ESCAPE = re.compile(r"\\x[89a-fA-F]|\\[23][0-7][0-7]")
+_AS_CHARACTERS = "(?#é)"
 _REPEATED_DOT = re.compile(r"(?<!\\)\.[*+{]")
 
 
@@ -56,6 +61,13 @@ class Text:
 
     def search(self, pattern: str, start: int = 0) -> int | None:
         """Returns where the first match from `start` on begins. `^` and `$` match at each line."""
+        found = self._search(pattern, start)
+        if found is None and _is_of_bytes(pattern) and _HIGH_ESCAPE.search(pattern):
+            flags, rest = _flags_and_rest(pattern)
+            return self._search(flags.replace("L", "a") + _AS_CHARACTERS + rest, start)
+        return found
+
+    def _search(self, pattern: str, start: int) -> int | None:
         chain = _Chain.of(pattern) if len(self.data) > WINDOW_BYTES else None
         if chain and (chain.crosses_lines or self._has_huge_line):
             return self._follow(chain, start)
@@ -91,6 +103,15 @@ class Text:
     def _has_huge_line(self) -> bool:
         return any(end - at == WINDOW_BYTES and self.data.find(b"\n", at, end) < 0 for at, end in self._windows())
 
+    def _has_run_of(self, size: int) -> bool:
+        """Says whether a line, or a stretch of white space, may have twice this many bytes."""
+        for first, last in self._windows():
+            for at in range(first, last, size := max(size, 1)):
+                block = self.data[at : at + size]
+                if len(block) == size and (b"\n" not in block or block.isspace()):
+                    return True
+        return False
+
     def _follow(self, chain: _Chain, start: int) -> int | None:
         """Finds a chain's links one after the other. The regular expression would read all that lies between them."""
         while span := self._span(chain.links[0], start):
@@ -111,10 +132,12 @@ class Text:
 
     def _span(self, pattern: str, start: int) -> tuple[int, int] | None:
         # As bytes, a class such as [äö] would match parts of characters.
-        return self._span_in_bytes(pattern, start) if pattern.isascii() else self._span_in_characters(pattern, start)
+        return (
+            self._span_in_bytes(pattern, start) if _is_of_bytes(pattern) else self._span_in_characters(pattern, start)
+        )
 
     def _span_in_bytes(self, pattern: str, start: int) -> tuple[int, int] | None:
-        whole, data = compiled(pattern), self.data
+        whole, data = _compiled(pattern), self.data
         for first, last in self._windows(start):
             if last < len(data):
                 # A window's end may only look like the end of a match, or keep one from being seen.
@@ -130,8 +153,12 @@ class Text:
     def _span_in_characters(self, pattern: str, start: int) -> tuple[int, int] | None:
         """Decodes each window with half a window on either side, or all of the text if a match could be longer."""
         whole, size = re.compile(pattern, re.MULTILINE), len(self.data)
-        dots_reach_far = _REPEATED_DOT.search(pattern) and (whole.flags & re.DOTALL or self._has_huge_line)
-        at_once = size <= WINDOW_BYTES or dots_reach_far or _FAR_REACHING.search(pattern)
+        reaches_far = _FAR_REACHING.search(pattern) or (_REPEATED_DOT.search(pattern) and whole.flags & re.DOTALL)
+        repeats = len(_REPEAT.findall(pattern))
+        # Each repeat then takes less than its share of the margin.
+        at_once = (
+            size <= WINDOW_BYTES or reaches_far or (repeats and self._has_run_of(WINDOW_BYTES // 4 // (repeats + 1)))
+        )
         for first, last in [(start, size)] if at_once or start == size else self._windows(start):
             margin = WINDOW_BYTES // 2
             cuts = [self._between_characters(each) for each in (first - margin, first, last, last + margin)]
@@ -187,11 +214,20 @@ class _Chain:
         if len(gaps) != 1 or "x" in flags or "|" in rest or rest.startswith("+"):
             return None
         # Each link has to be read as the whole pattern is: as bytes, or as characters.
-        tag = "" if pattern.isascii() else "(?#é)"
+        tag = "" if _is_of_bytes(pattern) else _AS_CHARACTERS
         return cls([flags + link + tag for link in [*links, rest]], gaps.pop())
 
 
-def compiled(pattern: str) -> re.Pattern[bytes]:
+def check_pattern(pattern: str) -> None:
+    """Raises re.error if it is no regular expression."""
+    re.compile(pattern.encode() if _is_of_bytes(pattern) else pattern)
+
+
+def _is_of_bytes(pattern: str) -> bool:
+    return not _OF_CHARACTERS.search(pattern)
+
+
+def _compiled(pattern: str) -> re.Pattern[bytes]:
     return re.compile(pattern.encode(), re.MULTILINE)
 
 
@@ -206,6 +242,6 @@ def _within_a_window(pattern: str, size: int) -> re.Pattern[bytes]:
     flags, rest = _flags_and_rest(pattern)
     end_of_comment = "\n" if "x" in flags else ""
     try:
-        return compiled(f"{flags}(?s:.{{0,{size - 1}}})(?:{rest}{end_of_comment})")
+        return _compiled(f"{flags}(?s:.{{0,{size - 1}}})(?:{rest}{end_of_comment})")
     except re.error:
-        return compiled("")  # as for flags behind a comment; the pattern itself then decides
+        return _compiled("")  # as for flags behind a comment; the pattern itself then decides

@@ -24,6 +24,7 @@ def install(repo, **modules):
     folder = repo.root.parent / "site-packages"
     folder.mkdir()
     for name, source in modules.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / f"{name}.py").write_text(dedent(source))
     repo.env |= {"PYTHONPATH": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return folder
@@ -34,7 +35,7 @@ def test_each_launch_is_a_fork_with_nothing_left_of_the_last(repo):
 import tempfile
 STATE, RANK, FOLDER = [], os.environ["RANK"], tempfile.TemporaryDirectory()
 os.environ["SET_BY_IMPORT"] = "yes"
-ALL = dict(os.environ)
+ALL, SOURCE = dict(os.environ), open(__file__)
 print("hello from the import")
 """
     site = install(repo, heavy=COUNTED + extras)
@@ -45,7 +46,7 @@ print("hello from the import")
             assert (heavy.STATE, heavy.RANK, os.environ["SET_BY_IMPORT"]) == ([], os.environ["RANK"], "yes")
             assert "LEFT" not in os.environ and os.path.isdir(heavy.FOLDER.name)
             assert sys.modules["__main__"].__spec__.name == "pytest.__main__" and sys.argv[0].endswith("__main__.py")
-            heavy.STATE.append(1)
+            heavy.STATE.append(1); assert heavy.SOURCE.read()
             os.environ["LEFT"] = "1"
             print("port", os.environ["MASTER_PORT"])
         def test_leaves_a_daemon():
@@ -91,6 +92,7 @@ def test_a_module_that_cannot_be_forked_is_named_and_the_others_are_still_preloa
         "stale": "import os\nPORT = os.environ['MASTER_PORT']",
         "uses_project": "import mine",
         "uses_mpi": "try:\n    from mpi4py import MPI\nexcept ImportError:\n    pass",
+        "locks": "import multiprocessing\nLOCK = multiprocessing.Lock()",
         "crashes": "import os\nprint('last words')\nos._exit(3)",
     }
     install(repo, heavy=COUNTED, **unfit)
@@ -115,6 +117,7 @@ def test_a_module_that_cannot_be_forked_is_named_and_the_others_are_still_preloa
         "stale": "reads MASTER_PORT when it is imported, which changes with each launch",
         "uses_project": "runs the project's own module mine, whose coverage and asserts would be lost",
         "uses_mpi": "starts MPI when it is imported, which each launch has to do for itself",
+        "locks": "makes a lock or memory for several processes when it is imported, which all launches would share",
         "crashes": "exited with code 3 as it was imported (last words)",
     }
     assert "threads is not preloaded" in run.stdout + run.stderr
@@ -124,33 +127,51 @@ def test_a_module_that_cannot_be_forked_is_named_and_the_others_are_still_preloa
 
 @pytest.mark.cluster
 def test_what_the_tests_set_before_their_import_counts_as_it_does_without_preload(repo):
-    reads = "import os\nMODE = os.environ.get('MODE')"
-    install(repo, inner=reads + COUNTED, outer="import inner", warns="import warnings\nwarnings.warn('old')")
+    reads = "import os\nos.get_exec_path()\nMODE = os.environ.get('MODE')"
+    modules = {"inner": reads + COUNTED, "outer": "import inner", "second": "import inner"}
+    modules |= {"warns": "import warnings\nwarnings.warn('old')", "package/__init__": "", "package/sub": reads}
+    install(repo, **modules, default="import os\nX = os.environ.setdefault('X', 'its own')")
     sets = "import importlib, os, pytest\nos.environ['MODE'] = 'x'\n"
     files = {
         "before.py": sets + "import inner\ndef test(): assert inner.MODE == 'x'",
         "by_call.py": sets + "def test(m=pytest.importorskip('outer')): assert m.inner.MODE == 'x'",
         "after.py": f"import outer\n{sets}def test():\n import inner\n assert inner.IMPORTED_IN != os.getpid()",
         "in_test.py": "def test(monkeypatch):\n monkeypatch.setenv('MODE', 'x')\n import outer",
+        "skips.py": "import os, pytest\ndef test_a(): pass\ndef test_b():\n os.environ['MODE'] = 'x'\n import inner"
+        "\n pytest.skip('no')",
+        "shared.py": sets + "import second\ndef test(): assert second.inner.MODE == 'x'",
+        "submodule.py": f"import package\n{sets}import package.sub\ndef test(): assert package.sub.MODE == 'x'",
+        "defaults.py": "import os\nos.environ.setdefault('X', 'x')\nimport default as d\ndef test(): assert d.X == 'x'",
+        "cleans_up.py": f"import atexit, os\nos.mkdir('lock')\natexit.register(os.rmdir, 'lock')\n{sets}import inner\n"
+        "def test(): pass",
         "warning.py": "import warns\ndef test(): pass",
     }
     ways = [{"name": name[:-3], "args": name} for name in files] + [{"name": "error", "args": "-Werror warning.py"}]
-    keys = {"pytest": "${{ matrix.way.args }}", "preload": ["outer", "warns"], "nodes": 1, "coverage": False}
+    keys = {"pytest": "${{ matrix.way.args }}", "nodes": 1, "coverage": False}
+    keys["preload"] = ["outer", "second", "warns", "package.sub", "default"]
     write_job(repo, files=files, matrix={"way": ways}, **keys)
 
     repo.muster("run", code=1)
 
     results = results_by_way(repo)
-    assert {way: (each["verdict"], "starts afresh" in str(each["notes"])) for way, each in results.items()} == {
-        "before": ("passed", True),
-        "by_call": ("passed", True),
-        "after": ("passed", False),
-        "in_test": ("failed", True),
-        "warning": ("passed", False),
-        "error": ("failed", True),
+    assert {way: (each["reason"], "starts afresh" in str(each["notes"])) for way, each in results.items()} == {
+        **dict.fromkeys(("before", "by_call", "shared", "submodule", "defaults", "cleans_up"), ("ok", True)),
+        **dict.fromkeys(("after", "warning"), ("ok", False)),
+        **dict.fromkeys(("in_test", "skips"), ("unproven", False)),
+        "error": ("test-failed", True),
     }
-    assert "outer reads MODE when it is imported" in results["in_test"]["tests"][0]["message"]
+    assert "inner reads MODE when it is imported" in results["in_test"]["message"]
     assert "UserWarning: old" in results["error"]["tests"][0]["message"]
+
+
+@pytest.mark.cluster
+def test_a_launch_starts_afresh_once_an_exit_handler_has_removed_what_the_import_made(repo):
+    install(repo, tidy="import atexit, os, tempfile\nFOLDER = tempfile.mkdtemp()\natexit.register(os.rmdir, FOLDER)")
+    tests = "import os, tidy\ndef test_one(): assert os.path.isdir(tidy.FOLDER)\ntest_two = test_one"
+    each = ["test_it.py::test_one", "test_it.py::test_two"]
+    write_job(repo, files={"test_it.py": tests}, nodes=1, pytest_each=each, preload=["tidy"])
+
+    assert "an earlier launch removed it" in repo.muster("run").stderr
 
 
 @pytest.mark.cluster

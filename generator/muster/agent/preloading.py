@@ -16,13 +16,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from .events import Notice
+from .events import Fault, Notice
 from .follow import fingerprint
 from .inspection import with_hooks_on_path
-from .links import Link
+from .links import Link, Message
 from .preparation import python_of
 from .process import Process, signal_each
-from .reasons import how_it_ended
+from .reasons import Reason, how_it_ended
 from .recorder import Recorder
 from .spec import Layout, Spec
 from .threads import background, wait_until
@@ -36,8 +36,8 @@ _READ_AT_START = ("PYTHON", "LD_")
 _LINE_TO_MPIRUN = ("PMI_FD", "PMIX_SERVER_URI")
 _SECONDS_TO_CLEAN_UP = 2
 
-# Is given a package that a launch has found unfit, and the reason.
-GiveUp = Callable[[str, str], None]
+# Is given a fork's message about a module that it has found unfit.
+OnUnfit = Callable[[Message], None]
 
 
 class Preloads:
@@ -90,7 +90,7 @@ class Preloads:
         if rank in self._servers:
             self._servers[rank].close()
         output = self._layout.scratch / f"preload-{next(self._serials)}.log"
-        server = ForkServer(list(self._modules), env, self._workdir, output, self._libraries, self._give_up)
+        server = ForkServer(list(self._modules), env, self._workdir, output, self._libraries, self._on_unfit)
         self._servers[rank], server.guessed = server, guessed
         if refusal := server.await_imports(self._file_of_project):
             self._refuse(*refusal)
@@ -113,6 +113,16 @@ class Preloads:
             self._modules = [each for each in self._modules if each != module]
             self._recorder.emit(Notice(f"{module} is not preloaded, and each launch imports it afresh: it {why}"))
 
+    def _on_unfit(self, message: Message) -> None:
+        module, why = message["unfit"], message["why"]
+        if not message.get("too_late"):
+            self._give_up(module, why)
+            return
+        # Whatever the test then did, even a skip, says nothing of what it does without `preload`.
+        self._modules = []
+        fix = "Remove `preload` from this job, or that module from `preload`"
+        self._recorder.emit(Fault(Reason.UNPROVEN, f"{module} {why}, but `preload` had imported it already. {fix}"))
+
     def _give_up(self, package: str, why: str) -> None:
         """Goes on without any of them, since any may import this package."""
         if self.in_use:
@@ -124,10 +134,10 @@ class ForkServer:
     """One fork server. `importing` is the module that it is at, until it is ready."""
 
     def __init__(
-        self, modules: list[str], env: Mapping[str, str], cwd: Path, output: Path, libraries: str, give_up: GiveUp
+        self, modules: list[str], env: Mapping[str, str], cwd: Path, output: Path, libraries: str, on_unfit: OnUnfit
     ) -> None:
         self.modules, self.importing, self.guessed = modules, _PYTEST, False
-        self._env, self._output, self._give_up = env, output, give_up
+        self._env, self._output, self._on_unfit = env, output, on_unfit
         self._reads: dict[str, list[str]] = {}
         self._socket, theirs = socket.socketpair()
         self._link = Link(self._socket)
@@ -176,15 +186,18 @@ class ForkServer:
     def start(
         self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, output: int, descriptors: Sequence[int]
     ) -> Fork | None:
-        """Starts `python -m MODULE ...` as a fork. Returns None if the server has gone meanwhile."""
+        """Starts `python -m MODULE ...` as a fork. Returns None if the server has gone, or is no longer fit."""
         ours, theirs = socket.socketpair()
         line = Link(ours)
         request = {"argv": list(argv), "env": dict(env), "cwd": str(cwd), "descriptors": list(descriptors)}
         line.send({**request, "cpus": sorted(os.sched_getaffinity(0))})
         with theirs, contextlib.suppress(OSError):
             socket.send_fds(self._socket, [b"."], [theirs.fileno(), output, *descriptors])
-        if (started := line.receive()) and "pid" in started:
-            return Fork(started["pid"], line, self._give_up)
+        started = line.receive() or {}
+        if "pid" in started:
+            return Fork(started["pid"], line, self._on_unfit)
+        if "unfit" in started:
+            self._on_unfit(started)
         line.hang_up()
         return None
 
@@ -198,11 +211,11 @@ class ForkServer:
 class Fork:
     """A launch that a server has forked. It is no child of the agent's, so its exit code comes over `line`."""
 
-    def __init__(self, pid: int, line: Link, give_up: GiveUp) -> None:
+    def __init__(self, pid: int, line: Link, on_unfit: OnUnfit) -> None:
         self.pid = pid
         self._exit_code: int | None = None
         self._ended = threading.Event()
-        background(self._listen, line, give_up)
+        background(self._listen, line, on_unfit)
 
     def wait(self) -> int:
         self._ended.wait()
@@ -212,9 +225,9 @@ class Fork:
     def poll(self) -> int | None:
         return self._exit_code
 
-    def _listen(self, line: Link, give_up: GiveUp) -> None:
+    def _listen(self, line: Link, on_unfit: OnUnfit) -> None:
         while (message := line.receive()) and "unfit" in message:
-            give_up(message["unfit"], message["why"])
+            on_unfit(message)
         if not message:  # its parent was killed, so nobody can tell how it ends
             signal_each([self.pid], signal.SIGKILL)
         self._exit_code = message["exit_code"] if message else -signal.SIGKILL

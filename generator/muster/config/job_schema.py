@@ -26,7 +26,7 @@ COMMAND_KEYS = ("run", "pytest", "pytest-each", "runner")
 _COUNT: Schema = {"type": "integer", "minimum": 1, "maximum": MAX_NODES}
 _MODULE: Schema = {
     "type": "string",
-    "pattern": r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$",
+    "pattern": r"^(?!([Tt]rue|[Ff]alse)$)[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$",
     "patternErrorMessage": "name one module as `import` would, and list several as [torch, lightning]",
 }
 _ARGUMENTS = (STRING, {"type": "array", "items": STRING})

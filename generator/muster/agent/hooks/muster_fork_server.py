@@ -23,6 +23,7 @@ with importlib.import_module("muster_imports").ImportIsolation():
 
     _hazards = importlib.import_module("muster_fork_hazards")
     _first_import = importlib.import_module("muster_first_import")
+    _import_notes = importlib.import_module("muster_import_notes")
     _ctypes = importlib.import_module("ctypes")
 
 _ROOM = "MUSTER_ROOM_FOR_MARK"
@@ -39,22 +40,21 @@ class ForkServer:
         getenv = _ctypes.CDLL(None).getenv
         getenv.restype = _ctypes.c_void_p
         self._room = getenv(_ROOM.encode()) - len(_ROOM) - 1, len(os.environ.pop(_ROOM))
-        self._first_env = dict(os.environ)
-        self._imports = _first_import.EarlyImports()
+        self._notes, self._hazards = _import_notes.ImportNotes(), _hazards.Hazards()
         self._exit_handlers: list[tuple[Any, Any, Any]] = []
         self._preloading = True
 
     def preload(self, modules: list[str]) -> bool:
         """Imports the modules, and tells the agent about each. Returns whether all of them can be forked."""
         self._note_exit_handlers()
-        hazards, watched = _hazards.Hazards(), list[str]()
+        watched: list[str] = []
         for module in modules:
             _send(self._agent, importing=module)
             before = set(sys.modules)
             try:
-                with hazards.refusing_mpi(), self._imports.observing():
+                with self._hazards.observing(), self._notes.observing():
                     importlib.import_module(module)
-                hazard = hazards.find()
+                hazard = self._hazards.find()
             except _hazards.StartsMpi:
                 hazard = _hazards.STARTS_MPI
             except Exception as error:
@@ -62,11 +62,12 @@ class ForkServer:
             if hazard:
                 _send(self._agent, refused=module, why=hazard)
                 return False
-            loaded = {name: _first_import.namespace_of(sys.modules[name]) for name in set(sys.modules) - before}
+            loaded = {name: _import_notes.namespace_of(sys.modules[name]) for name in set(sys.modules) - before}
             files = {name: each["__file__"] for name, each in loaded.items() if isinstance(each.get("__file__"), str)}
-            _send(self._agent, files=files, reads=self._imports.variables_read(module))
+            deeds = self._notes.deeds_of(self._notes.brought_by(module, set()))
+            _send(self._agent, files=files, reads=[each.name for each in deeds if each.kind == "read"])
             watched += loaded if module != "pytest" else []
-        self._imports.finish(watched)
+        _first_import.watch(watched)
         self._preloading = False
         _send(self._agent, ready=True)
         return True
@@ -84,6 +85,9 @@ class ForkServer:
                 line = socket.socket(fileno=descriptors[0])
                 with line.makefile("rb") as lines:
                     request = json.loads(lines.readline())
+                if lost := self._hazards.lost_folder():
+                    _send(line, unfit="an import", why=f"has made {lost}, and an earlier launch removed it")
+                    os._exit(0)
                 if pid := os.fork():
                     _await_launch(pid, line, descriptors[1:])
                 signal.signal(signal.SIGCHLD, on_child)
@@ -108,6 +112,7 @@ class ForkServer:
         _send(line, pid=os.getpid())
 
         def start_afresh() -> None:
+            atexit._run_exitfuncs()
             os.chdir(request["cwd"])
             for each in (1, 2):
                 os.dup2(output, each)
@@ -115,15 +120,20 @@ class ForkServer:
                 os.set_inheritable(each, True)
             os.execve(request["argv"][0], request["argv"], env)
 
+        def tell(module: str, why: str, too_late: bool) -> None:
+            _send(line, unfit=module, why=why, too_late=too_late)
+
         _, _, module, *arguments = sys.orig_argv = request["argv"]  # type: ignore[attr-defined,unused-ignore]
         sys.argv[:] = ["-m", *arguments]
-        self._take_on(env, keep_what_imports_set=module == "pytest")
-        _hazards.make_independent()
+        for name in os.environ.keys() - env.keys():
+            del os.environ[name]
+        os.environ.update(env)
+        self._hazards.make_independent()
         importlib.invalidate_caches()
         importlib.import_module("muster_start").install()
         self._take_over_exit_handlers()
         if module == "pytest":
-            self._imports.guard(lambda module, why: _send(line, unfit=module, why=why), start_afresh)
+            _first_import.guard = _first_import.Guard(self._notes, tell, start_afresh)  # type: ignore[attr-defined]
         runpy.run_module(module, run_name="__main__", alter_sys=True)
 
     def _bear_mark(self, folder: str) -> None:
@@ -131,12 +141,6 @@ class ForkServer:
         address, size = self._room
         mark = os.fsencode(f"MUSTER_HOOK={folder}")[:size].ljust(size, b"\0")
         _ctypes.memmove(address, mark, size)
-
-    def _take_on(self, env: dict[str, str], keep_what_imports_set: bool) -> None:
-        earlier = self._first_env if keep_what_imports_set else dict(os.environ)
-        for name in earlier.keys() - env.keys():
-            os.environ.pop(name, None)
-        os.environ.update({name: value for name, value in env.items() if earlier.get(name) != value})
 
     def _note_exit_handlers(self) -> None:
         register = atexit.register

@@ -36,7 +36,7 @@ def pytest_addoption(parser: Any, pluginmanager: Any) -> None:
         if agent.orders["may_retry"]:
             pluginmanager.register(importlib.import_module("muster_retries").RetryWatcher(agent), "muster-retries")
         if guard := getattr(sys.modules.get("muster_first_import"), "guard", None):
-            pluginmanager.register(Preloaded(guard), "muster-preload")
+            pluginmanager.register(guard, "muster-preload")
 
 
 class _Connection:
@@ -217,21 +217,6 @@ class Lockstep:
         if hook and self._seconds_saving < _SECONDS_FOR_SAVES + (started - self._began) * _SHARE_FOR_SAVES:
             hook.save_coverage(True)
             self._seconds_saving += self._clock() - started
-
-
-class Preloaded:
-    """Fails a test that has asked more of a preloaded module than it can give. See muster_first_import.py."""
-
-    def __init__(self, guard: Any) -> None:
-        self._guard = guard
-
-    def pytest_collection_finish(self) -> None:
-        self._guard.collecting = False
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_runtest_call(self) -> None:
-        if self._guard.failure:
-            pytest.fail(self._guard.failure, pytrace=False)
 
 
 class _Attempt:

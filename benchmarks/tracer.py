@@ -1,18 +1,17 @@
 """A pure Python loop under coverage, on nodes whose Python is not the runner's and has no coverage of its own.
 
 The loop times itself, so muster's start is not in it. Each figure is the best of several rounds, in which the sides
-take turns. The baseline is `coverage run` with the compiled wheel for that Python. Needs scripts/setup.
+take turns. The baseline is `coverage run` with the coverage that pip installs in that Python. Needs scripts/setup,
+and a package index.
 """
 
-import os
 import re
 import subprocess
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 
-from tests.support.tools import MORE_PYTHONS, OFFLINE, OTHER_PYTHONS, TOOLS, WHEELHOUSE
+from tests.support.tools import MORE_PYTHONS, OFFLINE, OTHER_PYTHONS, TOOLS
 
 ROUNDS = 3
 TARGET = 1.2
@@ -44,9 +43,9 @@ def seconds(command: list[str], folder: Path, env: dict[str, str]) -> float:
 def compare(version: str, scratch: Path) -> float:
     """Prints the row for one Python, and returns its ratio to `coverage run`."""
     folder, installed = scratch / "project", scratch / version
-    compiled = WHEELHOUSE.glob(f"coverage-*-cp{version.replace('.', '')}-manylinux*{os.uname().machine}.whl")
-    with zipfile.ZipFile(next(compiled, None) or next(WHEELHOUSE.glob("coverage-*-any.whl"))) as wheel:
-        wheel.extractall(installed)
+    pip = [f"{TOOLS}/python{version}/env/bin/python", "-m", "pip", "install", "--quiet", "--root-user-action=ignore"]
+    subprocess.run([*pip, "--disable-pip-version-check", "--target", installed, "coverage[toml]"], check=True)
+    (theirs_is,) = (each.stem.partition("-")[2] for each in installed.glob("coverage-*.dist-info"))
     # Only the runner has wheels to take from, and its cache is empty at first.
     env = {"PATH": f"{TOOLS}/python{version}/env/bin:/usr/bin:/bin", "HOME": str(scratch), **OFFLINE}
     theirs = {"PYTHONPATH": str(installed), "COVERAGE_FILE": str(scratch / "data")}
@@ -58,8 +57,9 @@ def compare(version: str, scratch: Path) -> float:
     rounds = [[seconds(command, folder, variables) for command, variables in sides] for _ in range(ROUNDS)]
     bare, plain, ours = map(min, zip(*rounds, strict=True))
     print(
-        f"a pure Python loop under coverage on Python {version}: {ours / plain:.2f}x `coverage run` (target: at most "
-        f"{TARGET}x), and {ours / bare:.1f}x no coverage; {ours:.2f} s against {plain:.2f} s and {bare:.2f} s"
+        f"a pure Python loop under coverage on Python {version}: {ours / plain:.2f}x `coverage run` of {theirs_is} "
+        f"(target: at most {TARGET}x), and {ours / bare:.1f}x no coverage; {ours:.2f} s against {plain:.2f} s and "
+        f"{bare:.2f} s"
     )
     return ours / plain
 

@@ -145,14 +145,15 @@ def fill_wheelhouse(python, locks):
     run(*download, "--constraint", REPOSITORY / "locks/dev.txt", "hatchling", "pytest")
 
 
-def fetch_tracers(version):
+def fetch_tracers(versions):
     """Puts coverage's wheels for Linux and this machine into the wheelhouse, and their tracers into muster's cache."""
     kinds = {f"{python}-{system}" for python in tracers.PYTHONS for system in (*LINUXES, own_kind().partition("-")[2])}
     sources = PackageSources.configured()
     downloader = Downloader(sources)
+    wanted = tracers.wanted_for(kinds, has_newer=True) | tracers.wanted_for(kinds, has_newer=False)
     for place in sources.places("coverage"):
-        for name, address in downloader.files(place, f"coverage-{version}-").items():
-            if tracers.kind_of(name) in kinds and not (WHEELHOUSE / name).exists():
+        for name, address in downloader.files(place, *(f"coverage-{each}-" for each in versions)).items():
+            if tracers.name_for(name) in wanted and not (WHEELHOUSE / name).exists():
                 (WHEELHOUSE / name).write_bytes(downloader.read(address))
     os.environ["MUSTER_CACHE_DIR"] = str(MUSTER_CACHE)
     if why := tracers.get_tracers(kinds).why_missing:
@@ -196,7 +197,7 @@ def main():
         pythons[own] = (sys.executable, [each for each in locks if each.stem != "dev"])
         for version, wanted in pythons.items():
             done.append(once(WHEELHOUSE / f".{version}-{state}", lambda wanted=wanted: fill_wheelhouse(*wanted)))
-        done.append(once(MUSTER_CACHE / "installed", fetch_tracers, tracers.get_tracers(()).version))
+        done.append(once(MUSTER_CACHE / "installed", fetch_tracers, tracers.versions()))
     return 0 if all(done) else 1
 
 

@@ -54,7 +54,8 @@ _COVERAGE = {
     "source": listing("Packages or folders to measure. Default: the project's coverage settings, else the checkout."),
     "branch": {
         "type": "boolean",
-        "description": "Measure branches. Default: the project's coverage settings, else on.",
+        "description": "Measure branches. Default: on if the project has no coverage settings at all. If it has any, "
+        "off unless they set `branch`.",
     },
     "fail-under": number("Fail if the merged coverage is below this percentage.", maximum=100),
     "after-marker": text("The job measures itself: it prints this line, and then its `.coverage` file in base64."),

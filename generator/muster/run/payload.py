@@ -104,7 +104,7 @@ def _tracer_files(root: Path, cells: Sequence[Cell], scratch: Path) -> dict[str,
     from muster.run.tracers import get_tracers, kinds_for
 
     tracers = get_tracers(kinds_for(cells, root))
-    files = {f"{tracers.version}/{name}": path for name, path in tracers.files.items()}
+    files = dict(tracers.files)
     if tracers.why_missing:
         files[WHY_MISSING] = scratch / WHY_MISSING
         files[WHY_MISSING].write_text(tracers.why_missing, encoding="utf-8", errors="replace")

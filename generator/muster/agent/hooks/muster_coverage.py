@@ -32,6 +32,8 @@ def start(settings: dict[str, Any], report_gap: Callable[[str], None]) -> tuple[
     tracing = importlib.import_module("muster_tracer")
     tracers = tracing.Tracers(settings["libraries"])
     coverage = tracers.import_coverage()
+    if coverage.version_info < (5,):
+        raise RuntimeError(f"the node has coverage {coverage.__version__}. Upgrade it to 5 or later, or uninstall it")
     # The project's `patch = subprocess` starts its measurement before this one, which has to lie beneath it.
     earlier: Any = coverage.Coverage.current()
     saves_itself = earlier and earlier._auto_save
@@ -42,6 +44,7 @@ def start(settings: dict[str, Any], report_gap: Callable[[str], None]) -> tuple[
         on_sigterm = bool(_get(ours, "sigterm"))
         _configure(ours, settings)
         _import_plugins(ours, here, report_gap)
+        tracers.require_for_green_threads(coverage, ours)
         tracing.choose_core(ours)
         if earlier:
             earlier.stop()

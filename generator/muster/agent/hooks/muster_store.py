@@ -90,7 +90,7 @@ class Store:
             for name, found in collector.data.copy().items()
             if (size := len(found)) != sizes.get(name, 0)
         ]
-        if fresh := {name: new for name, _, found in grown if (new := found.difference(saved.get(name, _NOTHING)))}:
+        if fresh := {name: new for name, _, found in grown if (new := _less(found, saved.get(name, _NOTHING)))}:
             # Only a collector knows how its version packs branches, so a copy of it does the writing.
             writer = object.__new__(type(collector))
             vars(writer).update(vars(collector), covdata=self._journal, tracers=[], file_tracers={})
@@ -109,9 +109,11 @@ class Store:
             if collector not in self._seen:
                 self._seen.add(collector)
                 _keep_out_of_hooks(collector)
-                if not self._switch.runs_beside_others:
-                    self._follow(collector)
                 self._pause_with_pytest_cov()
+                if self._switch.goes_on_beside(collector):
+                    collector.start()  # as the switch has arranged it
+                    return
+                self._follow(collector)
             start(collector)
 
         collector_class.start = start_followed
@@ -159,6 +161,10 @@ class Store:
         self._saved[collector] = {}
         collector.should_trace, collector.flush_data = should_either_trace, save_and_flush
         collector.mapped_file_dict = lambda data: mapped({k: v for k, v in data.copy().items() if k not in only_ours})
+
+
+def _less(found: Any, saved: Any) -> Any:
+    return (set(found) if isinstance(found, dict) else found).difference(saved)  # coverage 5 collects in dicts
 
 
 def _keep_out_of_hooks(collector: Any) -> None:

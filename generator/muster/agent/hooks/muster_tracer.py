@@ -1,6 +1,7 @@
 """Gives coverage the fastest way to trace that this Python can have, and tells the user if only the slow one is left.
 
-The payload has coverage's compiled tracer for each kind of Python, as run/tracers.py chose them.
+The payload has coverage's compiled tracer for each kind of Python, and a newer coverage for Python 3.14 and later,
+as run/tracers.py chose them.
 """
 
 from __future__ import annotations
@@ -10,13 +11,17 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from typing import Any
 
 # Among the payload's libraries: TRACERS/VERSION/KIND.so, or that with PACKED after it, and why there are no more.
 TRACERS, PACKED, WHY_MISSING = "muster-tracers", ".zlib", "missing.txt"
+# The newer coverage is TRACERS/VERSION/WHEEL, and is unpacked beside that.
+WHEEL = "coverage.whl"
 _TRACER = "coverage.tracer"
+# Under sys.monitoring, an earlier coverage misses branches that ran, or raises KeyError in the program.
+_MONITORS_BRANCHES_FROM = (7, 17, 5)
 _GREEN_THREADS = {"greenlet", "eventlet", "gevent"}
 # No standard tool claims these ids of sys.monitoring.
 _FREE_TOOL_IDS = (4, 3)
@@ -55,10 +60,12 @@ class Tracers:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name == "coverage":
+            return self._find_newer()
         if name != _TRACER or PathFinder.find_spec(name, path):
             return None
         # Only the very same version will do, since they pack branches in different ways.
-        version = getattr(sys.modules.get("coverage.version"), "__version__", "")
+        version = importlib.import_module("coverage.version").__version__
         file = f"{self._folder}/{version}/{own_kind()}.so"
         if not os.path.exists(file) and os.path.exists(file + PACKED):
             try:
@@ -70,6 +77,26 @@ class Tracers:
         spec = ModuleSpec(name, ExtensionFileLoader(name, file), origin=file)
         spec.has_location = True
         return spec
+
+    def _find_newer(self) -> ModuleSpec | None:
+        """Finds the newer coverage, if this Python needs it and has none of its own."""
+        if sys.version_info < (3, 14) or not os.path.isdir(self._folder):
+            return None
+        others = (each.find_spec("coverage", None) for each in sys.meta_path if each is not self)
+        if (usual := next(filter(None, others), None)) and self._is_ours(usual.origin):
+            for folder in (f"{self._folder}/{name}" for name in os.listdir(self._folder)):
+                if os.path.exists(f"{folder}/{WHEEL}"):
+                    try:
+                        return PathFinder.find_spec("coverage", [_unpacked_wheel(folder)])
+                    except Exception as error:
+                        self._trouble = f"it could not be unpacked: {getattr(error, 'strerror', error)}"
+        return usual
+
+    def require_for_green_threads(self, coverage: Any, measurement: Any) -> None:
+        """Raises an error that names the fix, where coverage's own would not."""
+        if _TRACER not in sys.modules and (green := _GREEN_THREADS & {*(measurement.config.concurrency or ())}):
+            why, fix = self._cause(coverage)
+            raise RuntimeError(f"`concurrency = {min(green)}` needs the compiled tracer: {why}. To measure, {fix}")
 
     def tell_if_slow(self, coverage: Any, measurement: Any) -> None:
         """Adds a Notice to the node's events, once for each kind of Python, unless the project wants that tracer."""
@@ -95,6 +122,8 @@ class Tracers:
             return "its compiled tracer is only for CPython", "use CPython, or else set `coverage: false`"
         if not self._is_ours(coverage.__file__):
             why = f"that Python's own coverage {coverage.__version__} has no compiled tracer that loads"
+            if sys.version_info >= (3, 14) and not _monitors_branches():
+                return why, "upgrade it, or give the job an environment without it, as `python` does"
             return why, "install it from a wheel for that Python, or uninstall it so that muster's copy is used"
         if os.path.exists(f"{self._folder}/{coverage.__version__}/{own_kind()}.so"):
             error = getattr(sys.modules.get("coverage.core"), "IMPORT_ERROR", "").rpartition(".so: ")[2]
@@ -117,17 +146,40 @@ def _unpack(file: str) -> None:
     os.replace(draft, file)
 
 
+def _unpacked_wheel(folder: str) -> str:
+    """Returns a folder with the wheel's content. From the wheel itself, each process would have to compile it anew."""
+    target, draft = f"{folder}/unpacked", f"{folder}/unpacked.{os.urandom(6).hex()}"
+    if not os.path.isdir(target):
+        with importlib.import_module("zipfile").ZipFile(f"{folder}/{WHEEL}") as wheel:
+            wheel.extractall(draft)
+        try:
+            os.rename(draft, target)
+        except OSError:
+            if not os.path.isdir(target):  # else another process was faster
+                raise
+    return target
+
+
+def _monitors_branches() -> bool:
+    return bool(sys.modules["coverage.version"].version_info[:3] >= _MONITORS_BRANCHES_FROM)
+
+
 def _chosen_core(measurement: Any) -> str | None:
     config = measurement.config
     return "pytrace" if config.timid else getattr(config, "core", None) or os.environ.get("COVERAGE_CORE")
 
 
 def choose_core(measurement: Any) -> None:
-    """Chooses between the compiled tracer and sys.monitoring, where the project has not."""
+    """Chooses between the compiled tracer and sys.monitoring, where the project has not, or would get wrong results."""
     config = measurement.config
-    if sys.version_info < (3, 12) or _chosen_core(measurement) or not hasattr(config, "core"):
+    if sys.version_info < (3, 12) or not hasattr(config, "core"):
         return
-    if _GREEN_THREADS & {*config.concurrency}:
+    chosen = _chosen_core(measurement)
+    if chosen in (None, "sysmon") and config.branch and not _monitors_branches():
+        config.core = "ctrace"  # without it, coverage takes the one in Python
+    elif chosen:
+        return
+    elif _GREEN_THREADS & {*config.concurrency}:
         config.core = "ctrace"  # the default of Python 3.14 would refuse to start
     elif _TRACER not in sys.modules and not config.branch:
         config.core = "sysmon"
@@ -169,6 +221,26 @@ class Switch:
         if self.runs_beside_others:
             collector.pause = collector.resume = collector.post_fork = lambda: None
             collector.stop = self._stop
+
+    def goes_on_beside(self, other: Any) -> bool:
+        """Says whether this one goes on while another collector runs, and arranges for that before the other starts."""
+        uses_monitoring = not getattr(getattr(other, "core", None), "systrace", True)
+        if self.runs_beside_others or not uses_monitoring or self._tool is not None or sys.version_info < (3, 14):
+            return self.runs_beside_others
+        # The other's branches may be wrong, and it does not need the trace function.
+        other.stop = self._undisturbed(other.stop)
+        other.start = self._undisturbed(other.start)
+        return True
+
+    def _undisturbed(self, action: Callable[[], None]) -> Callable[[], None]:
+        def act() -> None:
+            self._collector.pause = self._collector.resume = lambda: None
+            try:
+                action()
+            finally:
+                del self._collector.pause, self._collector.resume
+
+        return act
 
     def off(self) -> None:
         if self.runs_beside_others:

@@ -48,6 +48,18 @@ def test_workers_are_measured_however_they_end(repo):
     assert (ran(repo), totals.branches, totals.notes) == ("abcdef", True, [])
 
 
+def test_musters_own_thread_takes_none_of_the_programs_signals(repo):
+    program = """
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        os.kill(os.getpid(), signal.SIGUSR1)
+        assert signal.sigwait([signal.SIGUSR1]) == signal.SIGUSR1
+        assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == {signal.SIGUSR1}
+    """
+    repo.write({"pkg/__init__.py": WORK, "main.py": program})
+    measure(repo, "python main.py", ["pkg"])
+
+
 @pytest.mark.parametrize("sigterm", [True, False])
 def test_a_signal_from_outside_costs_nothing_with_sigterm_and_is_named_without(repo, sigterm):
     program = "import os, pkg, signal\npkg.a()\nos.system(f'kill {os.getpid()}')\nsignal.pause()\n"

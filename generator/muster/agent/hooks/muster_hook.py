@@ -28,8 +28,11 @@ if TYPE_CHECKING:
 
 _SAVE_EVERY_SECONDS = 10
 _COLLECTIVES = ("distributed_c10d.py", "multihost_utils.py", os.path.join("jax", "_src", "distributed.py"))
+_PROGRAMS_SIGNALS = signal.valid_signals() - {signal.SIGURG}
 # Not as globals of their own, which freezegun would find and replace.
-_unmocked = SimpleNamespace(now=time.monotonic, select=select.select, start_thread=_thread.start_new_thread)
+_unmocked = SimpleNamespace(
+    now=time.monotonic, select=select.select, start_thread=_thread.start_new_thread, mask=signal.pthread_sigmask
+)
 
 save_coverage: Callable[[bool], object] = lambda also_others: None  # noqa: E731
 _endings = SimpleNamespace(save_meanwhile=lambda: None, save_last=lambda: None)
@@ -95,8 +98,13 @@ def _open_to_questions(folder: str) -> None:
         with contextlib.suppress(FileExistsError):  # after an exec
             posix.mkfifo(f"{folder}/ask.{pid}")
         questions = posix.open(f"{folder}/ask.{pid}", posix.O_RDWR)
-        # Not a threading.Thread: tests that count their threads must not see it.
-        _unmocked.start_thread(_answer, (questions, f"{folder}/answer.{pid}", _thread.get_ident()))
+        # The thread inherits this mask. A signal that it took would not wake the program, or would end it.
+        usual = _unmocked.mask(signal.SIG_BLOCK, _PROGRAMS_SIGNALS)
+        try:
+            # Not a threading.Thread: tests that count their threads must not see it.
+            _unmocked.start_thread(_answer, (questions, f"{folder}/answer.{pid}", _thread.get_ident()))
+        finally:
+            _unmocked.mask(signal.SIG_SETMASK, usual)
 
 
 def _answer(questions: int, answers: str, main_thread: int) -> None:

@@ -213,8 +213,9 @@ class _Journal:
         posix.unlink(self._path)
 
     def _append(self, kind: str, found: dict[str, Any]) -> None:
+        so_far = self._found.setdefault(kind, {})  # also with no file, to show that the process was measured
         for name, each in found.items():
-            self._found.setdefault(kind, {}).setdefault(name, []).extend(each)
+            so_far.setdefault(name, []).extend(each)
         record = _encode({kind: {name: list(each) for name, each in found.items()}})
         data = f"{self._heading}{record}\n".encode()
         # Opened each time, since the program may close descriptors that it does not know.

@@ -314,6 +314,13 @@ class Results:
         if worker and report.when == "teardown":
             self.end(report.nodeid, worker)
 
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_report_header(self, config: Any) -> Wrapper:
+        """Takes back muster's `-v`, for which Hypothesis, if only installed, is imported to name its profile."""
+        config.option.verbose -= 1
+        yield
+        config.option.verbose += 1
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True, optionalhook=True)
     def pytest_terminal_summary(self, config: Any) -> Wrapper:
         if self._printed:

@@ -166,3 +166,18 @@ def test_a_rank_that_is_killed_has_lost_no_result(repo):
     repo.muster("run", code=1)
 
     assert [each["outcome"] for each in repo.result()["tests"]] == ["passed"] * 199 + ["failed"]
+
+
+@pytest.mark.cluster
+def test_naming_each_test_does_not_make_an_installed_hypothesis_import_itself(repo):
+    source = """
+        import sys
+        def test_it(pytestconfig):
+            assert pytestconfig.pluginmanager.has_plugin("hypothesispytest") and "hypothesis" not in sys.modules
+            assert pytestconfig.option.verbose == 1
+    """
+    write_tests(repo, source, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""})
+
+    repo.muster("run")
+
+    assert outcomes(repo.result()) == {"test_it": ("passed", [])}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.support.tools import MORE_PYTHONS, OFFLINE, OTHER_PYTHONS, TOOLS
 
-ROUNDS = 3
+ROUNDS = 12
 TARGET = 1.2
 MUSTER = str(Path(sys.executable).with_name("muster"))
 PROGRAM = """\

@@ -1,10 +1,12 @@
 """`preload`: launches that are forked from a process that has done the imports."""
 
 import re
+import socket
 from textwrap import dedent
 
 import pytest
 
+from muster.agent.links import is_listening
 from tests.mpi import libraries
 from tests.mpi.libraries import each_mpi
 from tests.running.jobs import assert_nothing_left, ending, hit_lines, log, results_by_way, write_job
@@ -221,6 +223,50 @@ def test_torchrun_and_its_ranks_are_forked_and_each_launch_has_a_new_group(repo)
     assert len({number for pair in drawn for number in pair}) == 8
     assert hit_lines(repo, "test_it.py") == set(range(1, 15))
     assert_nothing_left(repo)
+
+
+@pytest.mark.cluster
+def test_another_nodes_torchrun_is_forked_only_after_node_0s_in_each_launch(repo):
+    heavy = """
+import os, pathlib, time
+rank, forks = os.environ["RANK"], pathlib.Path(__file__).with_name("forks")
+if rank == "1":
+    forks.touch()
+while not forks.exists():  # so node 0 is ready last
+    time.sleep(0.5)
+def note():
+    with forks.open("a") as file:
+        file.write(rank)
+os.register_at_fork(before=lambda server=os.getpid(): os.getpid() == server and note())
+"""
+    site = install(repo, heavy=heavy)
+    tests = """
+        import torch.distributed as dist
+        def test_one():
+            dist.init_process_group("gloo")
+            dist.barrier()
+        test_two = test_one
+    """
+    each = ["test_it.py::test_one", "test_it.py::test_two"]
+    keys = {"nodes": 2, "launcher": "torchrun", "coverage": False}
+    write_job(repo, files={"test_it.py": tests}, pytest_each=each, preload=["torch", "heavy"], **keys)
+
+    repo.muster("run")
+
+    assert [outcome for outcome, _ in outcomes(repo.result()).values()] == ["passed", "passed"]
+    # Each launch forks the two torchruns, and then the two ranks.
+    assert re.search("(01(01|10)){2}$", (site / "forks").read_text())
+
+
+@pytest.mark.parametrize(("family", "address"), [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::")])
+def test_a_port_is_seen_to_listen_only_while_it_does(family, address):
+    with socket.socket(family) as server:
+        server.bind((address, 0))
+        port = server.getsockname()[1]
+        assert not is_listening(port)
+        server.listen()
+        assert is_listening(port)
+    assert not is_listening(port)
 
 
 @pytest.mark.cluster

@@ -12,17 +12,18 @@ import threading
 from collections.abc import Mapping
 
 from .events import Fault
-from .links import Link, Message, listen_on, serve
+from .links import Link, Message, is_listening, listen_on, serve
 from .preloading import ForkServer
 from .preparation import python_of
 from .process import Process
 from .rank import Assignment, NodeContext, Rank, Wiring
 from .reasons import Reason
 from .scripts import script
-from .threads import background, for_each
+from .threads import background, for_each, wait_until
 
 _serials = itertools.count()
 _ELASTIC_SETTINGS = "last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=5"
+_SECONDS_FOR_STORE = 1
 
 
 def _with_our_variables(value: str, env: Mapping[str, str]) -> str:
@@ -109,11 +110,17 @@ class Torchrun(Launcher):
         self._listener = listen_on("127.0.0.1", 0)
         self._workers: list[Link] = []
         self._process: Process | None = None
+        self._may_start = threading.Event()
         serve(self._listener, context.spec.token, self._serve_worker)
         background(self._run_torchrun)
 
+    def hear(self, order: Message) -> None:
+        if order["group"] == self._order["group"]:
+            self._may_start.set()
+
     def kill(self) -> None:
         super().kill()
+        self._may_start.set()
         if self._process:
             self._process.signal(signal.SIGKILL)
         self._listener.close()
@@ -129,11 +136,24 @@ class Torchrun(Launcher):
         command = [python_of(env), "-m", "torch.distributed.run", *self._options(), "--no_python", *worker]
         log = f"diagnostics/torchrun-node-{context.spec.position.node}.log"
         write = functools.partial(context.recorder.log, log)
+        node_0_goes_first = bool(context.spec.preload) and not context.spec.elastic
+        if node_0_goes_first and context.spec.position.node and server:
+            self._may_start.wait()
         with self._lock:
             if self._closed:
                 return
             self._process = Process(command, env, context.workdir, write, starter=server)
+        if node_0_goes_first and not context.spec.position.node:
+            self._let_others_start(forked=bool(server))
         self._await_end(self._process)
+
+    def _let_others_start(self, forked: bool) -> None:
+        """Tells the other nodes once this one's store listens. A torchrun that came earlier would sleep for 0.5 s."""
+        others = range(1, self._context.spec.nodes_with_ranks)
+        if forked and others:
+            wait_until(lambda: is_listening(self._order["port"]), _SECONDS_FOR_STORE, interval=0.005)
+        for node in others:
+            self._context.tell({"type": "for-launcher", "to": node, "group": self._order["group"]})
 
     def _start_fork_servers(self) -> ForkServer | None:
         """Starts the ranks' servers under the variables that torchrun is expected to give.

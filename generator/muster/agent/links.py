@@ -6,6 +6,7 @@ import contextlib
 import errno
 import hashlib
 import hmac
+import itertools
 import json
 import queue
 import secrets
@@ -171,6 +172,17 @@ def _greeted(address: str, port: int, token: str) -> socket.socket:
 
 def _greeting(token: str) -> bytes:
     return hashlib.sha256(f"hub {token}".encode()).hexdigest().encode()
+
+
+def is_listening(port: int) -> bool:
+    """Says whether Linux shows a server on this TCP port. Unlike a trial connection, it leaves the server alone."""
+    for table in ("tcp6", "tcp"):
+        with contextlib.suppress(OSError), open(f"/proc/net/{table}", encoding="ascii") as lines:
+            # After the heading, the servers come first.
+            servers = itertools.takewhile(lambda row: row[3] in ("st", "0A"), map(str.split, lines))
+            if any(row[1].endswith(f":{port:04X}") for row in servers):
+                return True
+    return False
 
 
 def reserve_port(address: str) -> socket.socket:

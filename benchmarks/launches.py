@@ -37,19 +37,16 @@ TESTS = [f"test_it.py::test_sum[{n}]" for n in range(8)]
 
 
 def each_test():
-    job = {"nodes": 2, "pytest-each": TESTS}
-    forked = {**job, "preload": ["torch"]}
-    with project({"test_it.py": SHORT}, fresh=job, measured=forked, forked={**forked, "coverage": False}) as folder:
+    job = {"nodes": 2, "pytest-each": TESTS, "preload": ["torch"]}
+    with project({"test_it.py": SHORT}, measured=job, forked={**job, "coverage": False}) as folder:
         loop, ours, measured = medians(
-            3,
+            7,
             lambda: sum(seconds(bare_torchrun("-m", "pytest", test), folder) for test in TESTS),
             lambda: muster_seconds("forked", folder, passed=8),
             lambda: muster_seconds("measured", folder, passed=8),
         )
-        fresh = muster_seconds("fresh", folder, passed=8)
     missed = compare("pytest-each with preload, against a loop of torchrun", ours, loop, 0.25)
     missed |= compare("the same with coverage and its reports", measured, loop, 0.25)
-    compare("the same with coverage and without preload", fresh, loop)
     return missed
 
 

@@ -3,6 +3,8 @@ import threading
 import tracemalloc
 from pathlib import Path
 
+import pytest
+
 from muster.core import console
 from muster.core.console import job_output
 from muster.core.console.job_output import JobOutput
@@ -68,6 +70,20 @@ def test_a_bar_or_an_unfinished_line_is_shown_while_it_lasts(capsys, monkeypatch
         output.write("rank 0", b"\r10%\r20%")
         assert wait_for(lambda: capsys.readouterr().out, "a glimpse") == "[rank 0] 20%\n"
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("rest", "lines"),
+    [([b"\n"], []), ([b"\n", b"tick 1\n"], ["tick 1"]), ([b"\ntick 1\n"], ["tick 1"]), ([b"0\n"], ["tick 10"])],
+)
+def test_a_line_that_was_shown_before_its_end_came_is_shown_again_only_if_it_grew(capsys, monkeypatch, rest, lines):
+    monkeypatch.setattr(job_output, "GLIMPSE_SECONDS", 0.05)
+    with JobOutput() as output:
+        output.write("rank 0", b"tick 1")
+        assert wait_for(lambda: capsys.readouterr().out, "a glimpse") == "[rank 0] tick 1\n"
+        for data in rest:
+            output.write("rank 0", data)
+    assert capsys.readouterr().out.splitlines() == [f"[rank 0] {line}" for line in lines]
 
 
 def test_a_huge_line_is_cut_without_showing_half_a_secret(capsys):

@@ -109,6 +109,9 @@ class JobOutput:
                 stream.withheld = [frame]
                 continue
             stream.withheld = []
+            glimpse, stream.last_glimpse = stream.last_glimpse, b""
+            if glimpse and frame == glimpse:  # only its newline was late
+                continue
             shown.append(frame)
             size = len(frame) + len(stream.prefix)
             stream.shown_bytes += size

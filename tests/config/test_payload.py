@@ -81,6 +81,18 @@ def test_files_arrive_as_they_are_and_the_libraries_import(repo, tmp_path):
     subprocess.run([sys.executable, "-S", "-c", "import coverage, tomli"], cwd=work.parent / "runtime/lib", check=True)
 
 
+def test_enough_of_packaging_travels_to_compare_versions(repo, tmp_path):
+    runtime = unpacked(packed(repo.write({"a": ""}).root), tmp_path / "node").parent / "runtime"
+    compare = (
+        "from muster_agent.versions import mismatch\n"
+        "for specifier in ('==2.8.*', '>=2.8,!=2.9.0', '~=2.7', '===2.8.0a0+nv25.6', '<2.8'):\n"
+        "    wanted = dict(label='t', package='t', written=specifier, specifier=specifier, variant='')\n"
+        "    print(mismatch(wanted, {'packages': {'t': '2.8.0a0+nv25.6'}}) or 'agrees')"
+    )
+    done = subprocess.run([sys.executable, "-S", "-c", compare], cwd=runtime, capture_output=True, text=True)
+    assert done.stdout == "agrees\n" * 4 + "t is 2.8.0a0+nv25.6, but the matrix says <2.8\n", done.stderr
+
+
 def test_without_a_checkout_only_the_runtime_travels(repo, tmp_path):
     payload = pack(repo.write({"a": ""}).root, None, tmp_path / "payloads", exclude=())
     assert list(unpacked(payload, tmp_path / "node").iterdir()) == []

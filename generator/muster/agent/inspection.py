@@ -6,7 +6,6 @@ import contextlib
 import functools
 import json
 import os
-import pkgutil
 import shlex
 import shutil
 import signal
@@ -187,6 +186,6 @@ def _namesakes(checkout: Path) -> list[str]:
         subfolders[:] = [name for name in subfolders if not name.startswith(".") and name not in _SKIPPED_FOLDERS]
         if modules := [name[:-3] for name in files if name.endswith(".py")]:
             names.update(modules, [os.path.basename(folder)])
-    standard = os.path.dirname(os.__file__)
-    libraries = {module.name for module in pkgutil.iter_modules([standard, f"{standard}/lib-dynload"])}
+    standard = Path(os.__file__).parent
+    libraries = {path.name.partition(".")[0] for path in (*standard.glob("*"), *standard.glob("lib-dynload/*"))}
     return sorted(names & {*libraries, "coverage", "tomli", "tomllib"})

@@ -145,7 +145,7 @@ def dial(address: str, ports: Sequence[int], token: str, seconds: float) -> Link
             routed = time.monotonic()
         if time.monotonic() - began >= seconds or time.monotonic() - routed >= _SECONDS_WITHOUT_ROUTE:
             raise errors[0]
-        pause(began, 0.03)
+        pause(began, 0.01)
 
 
 def dial_again(hub: Link, token: str, hello: Message) -> socket.socket:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import queue
 import signal
 import socket
@@ -12,14 +13,12 @@ import time
 import traceback
 from collections.abc import Callable
 
-from .batch.launcher import BatchLauncher
 from .conductor import Conductor
 from .events import Fault, NodeEnded, NodeStarted, NodeStopped, PeerLost
 from .harvest import FileGatherer, record_gpus
-from .launchers import Launcher, Torchrun, job_environment
+from .launchers import Launcher, job_environment
 from .layout import NODE_MARK, Layout
 from .links import Link, Message, dial, dial_again, hub_ports, listen_on_any, serve
-from .mpi.launcher import Mpi
 from .preloading import Preloads
 from .preparation import NotReady, Preparation
 from .process import kill_marked
@@ -30,7 +29,14 @@ from .service import Service
 from .spec import Spec
 from .threads import background, wait_until
 
-_LAUNCHERS = {"none": Launcher, "plain": Launcher, "torchrun": Torchrun, "mpi": Mpi, "batch": BatchLauncher}
+# {a job's launcher: its module and its class}. A node imports only the one that it needs.
+_LAUNCHERS = {
+    "none": (".launchers", "Launcher"),
+    "plain": (".launchers", "Launcher"),
+    "torchrun": (".launchers", "Torchrun"),
+    "mpi": (".mpi.launcher", "Mpi"),
+    "batch": (".batch.launcher", "BatchLauncher"),
+}
 # Each takes a descriptor and two threads on node 0.
 _MOST_LINES = 128
 
@@ -50,6 +56,8 @@ class NodeAgent:
         self._hub_ports = [spec.position.hub_port] if spec.position.hub_port else hub_ports(spec.token)
         self._links: list[Link] = []
         self._linked = threading.Event()
+        module, name = _LAUNCHERS[spec.launcher]
+        self._new_launcher: type[Launcher] = getattr(importlib.import_module(module, __package__), name)
         self._launcher: Launcher | None = None
         self._service: Service | None = None
         self._preloads: Preloads | None = None
@@ -226,7 +234,7 @@ class NodeAgent:
     def _launch(self, order: Message) -> None:
         if self._launcher:
             self._launcher.kill()
-        launcher = _LAUNCHERS[self._spec.launcher](self._context(), order)
+        launcher = self._new_launcher(self._context(), order)
         launcher.start()
         self._launcher = launcher
 

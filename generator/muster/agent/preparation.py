@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 from . import devices, versions
 from .downloads import Downloads
@@ -261,6 +262,10 @@ class Preparation:
             self._recorder.emit(Notice(f"this rehearsal differs from the cell: {what}"))
 
     def _default_python(self) -> versions.Installation:
+        if not self._spec.versions and os.path.samefile(python_of(self.env), sys.executable):
+            from .hooks.muster_witness import interpreter
+
+            return cast(versions.Installation, {**interpreter(), "packages": {}})
         report = self._layout.scratch / "versions.json"
         packages = [f"{each['package']}={','.join(each['distributions'])}" for each in self._spec.versions]
         self._step("reading versions", [python_of(self.env), script("report_versions"), str(report), *packages])

@@ -246,4 +246,4 @@ def kill_marked(variable: str, value: str) -> list[int]:
         signal_each(pids, signal.SIGKILL)
         return not pids
 
-    return [] if wait_until(none_left, 10, interval=0.02) else marked(variable, value)
+    return [] if wait_until(none_left, 10, interval=0.002) else marked(variable, value)

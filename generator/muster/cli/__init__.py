@@ -54,7 +54,7 @@ def muster(directory: Path | None) -> None:
 def main() -> None:
     """Runs the command, and turns whatever it raises into a message and an exit code."""
     # Imports make many objects and little garbage, and at the end nothing needs collecting.
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     # Python has None for a stream that the caller has closed, as with `>&-`.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):

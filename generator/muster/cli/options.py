@@ -99,9 +99,8 @@ repo_id = click.option(
 
 def root_and_results(out: Path | None) -> tuple[Path, Path]:
     """Returns the repository's root and the results folder. No config has to be there."""
-    from muster.core.paths import find_config, repository_root
-    from muster.model.result import DEFAULT_FOLDER
+    from muster.core.paths import DEFAULT_RESULTS, find_config, repository_root
 
     found = find_config(Path.cwd())
     root = found[0] if found else repository_root(Path.cwd())
-    return root, out or root / DEFAULT_FOLDER
+    return root, out or root / DEFAULT_RESULTS

@@ -11,12 +11,11 @@ from pathlib import Path
 from muster.config.load import load_config
 from muster.core.context import RunContext, detect, known_run
 from muster.core.errors import BadInput
-from muster.core.paths import find_config
+from muster.core.paths import DEFAULT_RESULTS, find_config
 from muster.model.config import Config
 from muster.model.plan import Lane, Selection
 from muster.model.provider import SlowToReach
 from muster.model.registry import open_provider
-from muster.model.result import DEFAULT_FOLDER
 from muster.plan.clusters import config_for_deleting, lanes_for_deleting
 from muster.plan.lanes import plan_lanes
 from muster.run.state import LaneState, current_lane, state_root, stored_lanes
@@ -40,7 +39,7 @@ def plan_new_run(selection: Selection, inputs: Mapping[str, str], out: Path | No
     config = load_config(Path.cwd())
     context = replace(detect(config.root, inputs), began=round(time.time(), 6))
     lanes = plan_lanes(config, selection, context)
-    return Planned(config, selection, context, lanes, out or config.root / DEFAULT_FOLDER, known_run() is not None)
+    return Planned(config, selection, context, lanes, out or config.root / DEFAULT_RESULTS, known_run() is not None)
 
 
 def begin_login(plan: Planned) -> None:
@@ -87,7 +86,7 @@ def plan_earlier_run(
     else:
         lanes = plan_lanes(config, selection, context)
     known = bool(run or known_run() or stored)
-    return Planned(config, selection, context, lanes, out or config.root / DEFAULT_FOLDER, known)
+    return Planned(config, selection, context, lanes, out or config.root / DEFAULT_RESULTS, known)
 
 
 def lanes_with_or_without_shards(plan: Planned) -> list[Lane]:

@@ -118,8 +118,8 @@ def record_command(folders: tuple[Path, ...], inputs: list[tuple[str, str]]) -> 
     Exits with 1 if a cell of the results could not be recorded.
     """
     from muster.config.load import load_config
-    from muster.model.result import DEFAULT_FOLDER
+    from muster.core.paths import DEFAULT_RESULTS
     from muster.run.recording import record_results
 
     config = load_config(Path.cwd())
-    sys.exit(record_results(config, folders or [config.root / DEFAULT_FOLDER], dict(inputs)))
+    sys.exit(record_results(config, folders or [config.root / DEFAULT_RESULTS], dict(inputs)))

@@ -51,13 +51,17 @@ def run_command(
 
     from muster.cli.planning import begin_login, plan_new_run
     from muster.plan.parts import id_from_root
-    from muster.report.publishing import red_if_stopped
     from muster.run.state import state_root
 
     root, results = options.root_and_results(out)
-    with red_if_stopped(results):
+    try:
         selection = replace(selection, tests=tuple(id_from_root(root, each) for each in tests))
         plan = plan_new_run(selection, inputs, out)
+    except BaseException:
+        from muster.report.publishing import red_if_stopped  # which the login need not wait for
+
+        with red_if_stopped(results):
+            raise
     begin_login(plan)
     from muster.run.steps.in_sequence import run_lanes
 

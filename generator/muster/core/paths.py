@@ -13,7 +13,8 @@ from muster.core.errors import BadInput, Place, Problem
 from muster.core.git import try_git
 from muster.core.suggest import nearest
 
-_NOT_THE_USERS = (".github/muster/", "muster-results/")
+DEFAULT_RESULTS = "muster-results"
+_NOT_THE_USERS = (".github/muster/", f"{DEFAULT_RESULTS}/")
 
 CONFIG_FILES = ("muster.yml", "muster.yaml", ".github/muster.yml", ".github/muster.yaml")
 

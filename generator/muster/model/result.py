@@ -18,7 +18,6 @@ State = Literal["proven", "failed", "unproven", "off"]
 ADJUSTABLE = ("code", "versions", "devices", "world")
 
 FILE_NAME = "result.json"
-DEFAULT_FOLDER = "muster-results"
 # Under a cell's folder, a subfolder per node: coverage data files as the nodes wrote them, at any depth.
 RAW_COVERAGE = "raw-coverage"
 

@@ -17,8 +17,9 @@ from pathlib import Path
 from muster.core.errors import BadInput, Busy, Place, Problem
 from muster.core.files import remove_path, write_atomically
 from muster.core.ownership import digest
-from muster.model.result import DEFAULT_FOLDER, RAW_COVERAGE, CellResult, known_fields
+from muster.core.paths import DEFAULT_RESULTS
 from muster.model.result import FILE_NAME as RESULT
+from muster.model.result import RAW_COVERAGE, CellResult, known_fields
 from muster.report.coverage.totals import DATA, HTML, SOURCES, XML
 from muster.report.coverage.totals import FILE_NAME as TOTALS
 
@@ -147,7 +148,7 @@ def check(out: Path, cells: Iterable[str] = (), *, coverage: bool, reports: Sequ
 def create(out: Path) -> None:
     """Makes the folder, and has git ignore it unless that would hide a user's files."""
     out.mkdir(parents=True, exist_ok=True)
-    if not os.path.lexists(out / ".gitignore") and (out.name == DEFAULT_FOLDER or not os.listdir(out)):
+    if not os.path.lexists(out / ".gitignore") and (out.name == DEFAULT_RESULTS or not os.listdir(out)):
         write_atomically(out / ".gitignore", "*\n")
     if not (out / LEDGER / ".gitignore").exists():
         write_atomically(out / LEDGER / ".gitignore", "*\n")

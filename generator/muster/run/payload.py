@@ -7,6 +7,7 @@ import gzip
 import hashlib
 import importlib.util
 import os
+import re
 import stat
 import sys
 import tarfile
@@ -27,6 +28,12 @@ _LAYOUT = Layout(Path())
 _LIBRARIES = ("coverage", "tomli")
 # It spares a node with the same Python half a second.
 _BYTE_CODE = f".{sys.implementation.cache_tag}.pyc"
+# Each file costs every node time to unpack. These are the parts of `packaging` that compare no versions, and byte code
+# that a node seldom or never imports.
+_LEFT_OUT = re.compile(
+    r"packaging/(licenses|_parser|_tokenizer|dependency_groups|direct_url|markers|metadata|pylock|ranges|requirements)"
+    r"|(packaging|muster_agent/(containers|keeper|scripts))/__pycache__/"
+)
 _BLOCK = 1 << 20
 # Below this size, or above this ratio, compressing takes longer than sending.
 _COMPRESS_FROM = 4 << 20
@@ -89,14 +96,12 @@ def _runtime_files(libraries: Sequence[str]) -> Iterator[tuple[str, str]]:
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin, f"{package} is one of muster's requirements"
         folder = Path(spec.origin).parent
-        # Little of `packaging` is ever imported, so its byte code would cost more to send than it saves.
-        with_byte_code = package != "packaging"
-        if with_byte_code and os.access(folder, os.W_OK):
+        if package != "packaging" and os.access(folder, os.W_OK):
             compileall.compile_dir(folder, quiet=2)
         for path in sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names):
-            if not path.endswith((".pyc", ".so", ".pyd")) or (with_byte_code and path.endswith(_BYTE_CODE)):
-                content = os.path.realpath(path) if os.path.islink(path) else path
-                yield f"{target}{path.removeprefix(str(folder))}", content
+            name = f"{target}{path.removeprefix(str(folder))}"
+            if (path.endswith(_BYTE_CODE) or not path.endswith((".pyc", ".so", ".pyd"))) and not _LEFT_OUT.search(name):
+                yield name, os.path.realpath(path) if os.path.islink(path) else path
 
 
 def _tracer_files(root: Path, cells: Sequence[Cell], scratch: Path) -> dict[str, str]:

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from muster.core.errors import BadInput, Problem
+from muster.core.paths import DEFAULT_RESULTS
 from muster.model import registry
 from muster.model.config import LOCAL_CLUSTER, Config, Suite
 from muster.model.plan import Cell, Lane
-from muster.model.result import DEFAULT_FOLDER
 from muster.plan import needs as plan_needs
 from muster.workflows import forks, pins, triggers
 from muster.workflows.document import (
@@ -288,13 +288,13 @@ class SuiteWorkflow:
         restore = step(
             "Restore the cells that have passed",
             pins.DOWNLOAD,
-            {"pattern": artifact, "merge-multiple": True, "path": DEFAULT_FOLDER},
+            {"pattern": artifact, "merge-multiple": True, "path": DEFAULT_RESULTS},
             when="github.run_attempt != '1'",
             more={"continue-on-error": True},
         )
         create = lane | {"images": self.image_folder, "keep": expression("inputs.keep"), "wait": False}
         timeout = {"timeout-minutes": expression("matrix.minutes")}
-        upload = {"name": artifact, "path": DEFAULT_FOLDER, "overwrite": True, "if-no-files-found": "ignore"}
+        upload = {"name": artifact, "path": DEFAULT_RESULTS, "overwrite": True, "if-no-files-found": "ignore"}
         # Neither `cleanup` nor the sweeper reaches a lane's own runner, so the lanes that land there do their work.
         sweep = step(
             "Remove what ended runs left on this runner",
@@ -359,7 +359,7 @@ class SuiteWorkflow:
         }
         merged = {
             "name": f"muster.{self.suite.slug}.report",
-            "path": "".join(f"{DEFAULT_FOLDER}/{name}\n" for name in ("summary.md", "*.xml", "htmlcov")),
+            "path": "".join(f"{DEFAULT_RESULTS}/{name}\n" for name in ("summary.md", "*.xml", "htmlcov")),
             "overwrite": True,
             "if-no-files-found": "ignore",
         }

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import NoReturn
 
 from .exit_codes import FAILED, UNFIT
 from .folders import Machine, Record, Trouble
@@ -18,21 +19,31 @@ from .leases import survey
 _ELSEWHERE = {"take": ".leases", "release": ".leases", "attach": ".attaching"}
 
 
-def main(verb: str, arguments: Record, name: str, workdir: str) -> None:
+def main(verb: str, arguments: Record, name: str, workdir: str) -> NoReturn:
+    code = _exit_code_of(verb, arguments, name, workdir)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    # Python's own exit is slow, and Slurm looks ever less often whether a job's steps have ended.
+    os._exit(code)
+
+
+def _exit_code_of(verb: str, arguments: Record, name: str, workdir: str) -> int:
+    """Carries out the verb, and prints why if that fails."""
     os.chdir("/")
     try:
         _carry_out(verb, Machine(name, Path(workdir).resolve()), arguments)
     except Trouble as error:
         print(error, file=sys.stderr)
-        sys.exit(UNFIT)
+        return UNFIT
     except SystemExit as error:
         if not isinstance(error.code, str):
-            raise
+            return error.code or 0
         print(error.code, file=sys.stderr)
-        sys.exit(FAILED)
+        return FAILED
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
-        sys.exit(FAILED)
+        return FAILED
+    return 0
 
 
 def _carry_out(verb: str, machine: Machine, arguments: Record) -> object:

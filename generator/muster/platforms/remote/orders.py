@@ -1,4 +1,4 @@
-"""Builds the script that runs a verb of agent/keeper on a node, and the line of input that brings it the code."""
+"""Builds the script that runs a verb of agent/keeper on a node, and the input that brings it the code."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ _LOADER = """\
 import binascii, json, marshal, sys, zlib
 from importlib.machinery import ModuleSpec
 from importlib.util import MAGIC_NUMBER
-order = json.loads(sys.stdin.buffer.readline())
-unpack = lambda key: zlib.decompress(binascii.a2b_base64(order[key]))
+sent = json.loads(sys.stdin.buffer.readline())
+unpack = lambda key: zlib.decompress(binascii.a2b_base64(sent[key]))
 sources = json.loads(unpack("code"))
-compiled = marshal.loads(unpack("compiled")) if order["magic"] == MAGIC_NUMBER.hex() else {}
+compiled = marshal.loads(unpack("compiled")) if sent["magic"] == MAGIC_NUMBER.hex() else {}
 code_of = lambda name: compiled.get(name) or compile(sources[name], name, "exec")
 packages = {name.rpartition(".")[0] for name in sources}
 class Sent:
@@ -39,12 +39,12 @@ class Sent:
     exec_module = lambda module: exec(code_of(module.__name__), vars(module))
 sys.meta_path.insert(0, Sent)
 from muster_agent.keeper.verbs import main
-main(order["verb"], order["arguments"], *sys.argv[1:])
+main(*json.loads(sys.stdin.buffer.readline()), *sys.argv[1:])
 """
 
 
 @cache
-def _code() -> dict[str, str]:
+def code_line() -> str:
     """Returns the sources, and the byte code that spares a node with the runner's Python from compiling them."""
     top = Path(agent.__file__).parent
     files = [top / f"{name}.py" for name in (*_ALWAYS_USED, *_SELDOM_USED)]
@@ -56,20 +56,21 @@ def _code() -> dict[str, str]:
         sources[name] = file.read_text(encoding="utf-8")
         if parts[0] in (*_ALWAYS_USED, "keeper"):
             compiled[name] = SourceFileLoader(name, str(file)).get_code(name)
-    return {
-        "code": _packed(json.dumps(sources).encode()),
-        "compiled": _packed(marshal.dumps(compiled)),
-        "magic": MAGIC_NUMBER.hex(),
-    }
+    packed = {"code": _packed(json.dumps(sources).encode()), "compiled": _packed(marshal.dumps(compiled))}
+    return json.dumps({**packed, "magic": MAGIC_NUMBER.hex()})
 
 
 def _packed(data: bytes) -> str:
     return base64.b64encode(zlib.compress(data, 1)).decode()
 
 
+def verb_line(verb: str, **arguments: object) -> str:
+    return json.dumps([verb, arguments])
+
+
 def order(verb: str, **arguments: object) -> bytes:
-    """Returns the first line of input for `verb_script`."""
-    return json.dumps({**_code(), "verb": verb, "arguments": arguments}).encode() + b"\n"
+    """Returns the first lines of input for `verb_script`."""
+    return f"{code_line()}\n{verb_line(verb, **arguments)}\n".encode()
 
 
 def _whereabouts(workdir: str) -> str:

@@ -107,7 +107,7 @@ class Queue:
         cancel = f'scancel --user="$(id -un)" {job_id} || exit'
         # Most jobs are gone in a moment, and the deletion's own pauses are longer.
         is_listed = f"squeue --noheader --jobs={job_id} 2>/dev/null | grep -q ."
-        wait = f"for _ in 1 2 3 4 5; do {is_listed} || break; sleep 0.04; done"
+        wait = f"for pause in 0.02 0.02 0.02 0.04 0.04 0.04 0.04; do {is_listed} || break; sleep $pause; done"
         with self._lock:
             # A pool and its job are deleted side by side, and whichever comes second can go by the first one's listing.
             if any(each.id == job_id and each.has_ended for each in self._listing):

@@ -129,10 +129,8 @@ def _minutes(seconds: int) -> int:
 def batch_script(name: str, tags: Tags, workdir: str) -> str:
     """Returns the batch script. The runner may share no file with the nodes, so an error goes into the comment."""
     # A duration, since the nodes' clocks may differ from the runner's.
-    keep = orders.order("keep", name=name, tags=dict(tags), seconds=int(tags[ownership.EXPIRES]) - time.time())
-    keep_line, release_line = (
-        shlex.quote(each.decode().strip()) for each in (keep, orders.order("release", name=name))
-    )
+    keep = orders.verb_line("keep", name=name, tags=dict(tags), seconds=int(tags[ownership.EXPIRES]) - time.time())
+    release = orders.verb_line("release", name=name)
     return f"""\
 #!/bin/bash
 # For a user's batch script, which is to see what this one does.
@@ -142,11 +140,11 @@ gpus=; [[ -z $SLURM_GPUS_PER_TASK || $SLURM_TASKS_PER_NODE = *,* ]] || gpus=--gr
 unset "${{!SLURM_NTASKS@}}" SLURM_NPROCS SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK \\
   SLURM_CPUS_PER_GPU SLURM_GPU_BIND SLURM_TRES_BIND SLURM_DISTRIBUTION
 on_each_node() {{
-  srun "$@" --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \\
+  srun "${{@:2}}" --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \\
     --ntasks-per-node=1 --overlap --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL $gpus \\
-    sh -c {shlex.quote(orders.verb_script(workdir))}
+    sh -c {shlex.quote(orders.verb_script(workdir))} <<<{shlex.quote(orders.code_line())}$'\\n'"$1"
 }}
-errors=$(on_each_node --job-name=muster-keeper 2>&1 <<<{keep_line}) && exit
+errors=$(on_each_node {shlex.quote(keep)} --job-name=muster-keeper 2>&1) && exit
 code=$?
 errors=$(grep -iE '{OVER_MEMORY}' <<<"$errors" || grep -v 'Exited with exit code' <<<"$errors")
 errors=$(sort -u <<<"$errors" | tr '\\n' ' ')
@@ -154,6 +152,6 @@ errors=$(sort -u <<<"$errors" | tr '\\n' ' ')
 [ $code != {exit_codes.UNFIT} ] || errors="{UNFIT_IN_ERROR}$errors"
 scontrol update "JobId=$SLURM_JOB_ID" {shlex.quote(f"Comment={comment_of(tags, {})}{ERROR_IN_COMMENT}")}"$errors"
 # Keepers that Slurm has killed have left the checkout and the job's secrets.
-[ $code = {exit_codes.UNFIT} ] || on_each_node --job-name=muster-cleanup --immediate=5 --time=1 <<<{release_line}
+[ $code = {exit_codes.UNFIT} ] || on_each_node {shlex.quote(release)} --job-name=muster-cleanup --immediate=5 --time=1
 exit 1
 """

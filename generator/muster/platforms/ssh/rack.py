@@ -55,7 +55,7 @@ class Host:
 
     def ask(self, verb: str, **arguments: object) -> dict[str, Any]:
         """Returns the answer to a verb, which has to be safe to repeat. Raises InfrastructureError."""
-        line = json.dumps([verb, arguments]).encode() + b"\n"
+        line = f"{orders.verb_line(verb, **arguments)}\n".encode()
         with self._turn:
             if self._listener:
                 with suppress(TryAgain):  # its connection may have been lost long ago

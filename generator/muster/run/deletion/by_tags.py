@@ -168,7 +168,7 @@ class Deletion:
         self._work.result()
 
     def _run(self) -> None:
-        began, sparing = time.monotonic(), sparing_pauses()
+        began, sparing, is_first = time.monotonic(), sparing_pauses(), True
         try:
             while not self._round():
                 waited = time.monotonic() - began
@@ -178,7 +178,10 @@ class Deletion:
                     return
                 self._remind()
                 pause = next(sparing) if self._in_cloud else poll_interval(waited, _LONGEST_PAUSE)
-                time.sleep(min(pause, self._seconds - waited))
+                # On machines and on Slurm, a deletion is over by the time that it has been accepted.
+                if not (is_first and self.accepted and not self._throttled):
+                    time.sleep(min(pause, self._seconds - waited))
+                is_first = False
         except ClusterGone:
             self._first = self._first or []
         except Exception as error:

@@ -14,10 +14,10 @@ from muster.config.kubernetes_keys import POD_OPTIONS
 from muster.core import console, ownership
 from muster.core.errors import BadInput, Place, Problem
 from muster.core.ownership import Tags
+from muster.core.paths import DEFAULT_RESULTS
 from muster.jobfiles.azureml.service import AzureMLJob, Document, commands, steps
 from muster.model.backend import Launch, Payload
 from muster.model.job import AgentJob, Job, RunnerScript
-from muster.model.result import DEFAULT_FOLDER
 from muster.plan.worst_case import job_deadline
 from muster.platforms.azureml import sdk
 from muster.platforms.azureml.jobs import on_node
@@ -33,7 +33,7 @@ START = f"sh {RUNTIME}/start"
 
 NO_PYTHON = "muster needs Python 3.9 or later in the job's image"
 # A checkout's .git can hold the workflow's token.
-_NEVER_UPLOADED = (".git", DEFAULT_FOLDER, RUNTIME)
+_NEVER_UPLOADED = (".git", DEFAULT_RESULTS, RUNTIME)
 # `python` comes first: an Azure ML environment's own conda environment may have no other name for it.
 _START = f"""for python in python python3; do
   if "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null; then

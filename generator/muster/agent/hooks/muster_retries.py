@@ -21,7 +21,7 @@ Wrapper = Generator[None, Any, None]
 
 
 class RetryWatcher:
-    """Watches for failures that are not one test's own. `agent` is muster_pytest.py's connection to the agent."""
+    """Watches for failures that are not one test's own. `agent` is the Agent of muster_pytest_agent.py."""
 
     def __init__(self, agent: Any) -> None:
         self._agent = agent

@@ -22,7 +22,7 @@ Wrapper = Generator[None, Any, None]
 class Selection:
     """Leaves out the tests that were not asked for, those of other shards, and those that have run already.
 
-    `agent` is muster_pytest.py's connection to the agent.
+    `agent` is the Agent of muster_pytest_agent.py.
     """
 
     def __init__(self, agent: Any) -> None:

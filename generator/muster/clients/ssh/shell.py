@@ -76,8 +76,12 @@ class Shell(ABC):
             stack.enter_context((stop or Stop()).interrupting(command.interrupt))
             yield command
 
-    def run(self, script: str, given: bytes = b"", *, silence: float = _USUAL_SILENCE) -> Finished:
+    def run(self, script: str, given: bytes = b"") -> Finished:
         """Runs a script with `given` as its input. Raises TryAgain if the connection fails, when it may have run."""
+        return self.run_alone(script, given, silence=_USUAL_SILENCE)
+
+    def run_alone(self, script: str, given: bytes, *, silence: float) -> Finished:
+        """Does the same in a shell that no other script shares, which may be silent for this many seconds."""
         # The exit code that ssh keeps for itself is also sbatch's for an unknown option.
         with self.start(f"(\n{script}\n); exit $(($? == {_SSH_FAILED} ? 1 : $?))", silence=silence) as command:
             command.write(given)
@@ -138,9 +142,7 @@ class RemoteShell(Shell):
         self._folder = Path()
         self._idle_sessions: list[tuple[Session, ExitStack]] = []
 
-    def run(self, script: str, given: bytes = b"", *, silence: float = _USUAL_SILENCE) -> Finished:
-        if silence != _USUAL_SILENCE:
-            return super().run(script, given, silence=silence)
+    def run(self, script: str, given: bytes = b"") -> Finished:
         session, ending = self._take_session()
         with ending:
             if not (finished := session.run(script, given)):

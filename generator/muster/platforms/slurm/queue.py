@@ -83,10 +83,13 @@ class Queue:
         self._listed = -float("inf")
         self._names: dict[str, list[str]] = {}
 
-    def run(self, script: str, given: bytes = b"", *, silence: float = 60) -> str:
-        """Returns the script's output. Raises InfrastructureError with Slurm's words if it fails."""
-        shell = self._shell()
-        finished = shell.run(PLAIN_COMMANDS + script, given, silence=silence)
+    def run(self, script: str, given: bytes = b"", *, silence: float | None = None) -> str:
+        """Returns the script's output. Raises InfrastructureError with Slurm's words if it fails.
+
+        A slow script names the `silence` that it needs, and gets a shell of its own.
+        """
+        shell, script = self._shell(), PLAIN_COMMANDS + script
+        finished = shell.run_alone(script, given, silence=silence) if silence else shell.run(script, given)
         if finished.code == 0:
             return finished.output
         said = "; ".join(dict.fromkeys(finished.errors.splitlines()[-4:]))

@@ -51,8 +51,8 @@ def clocks():
 def cpu_by_program():
     """The sandbox's /proc shows only its own processes, and each counts the children that it has buried."""
     seconds = Counter()
-    for path in Path("/proc").glob("[0-9]*/stat"):
+    for process in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
-            name, _, fields = path.read_text().partition("(")[2].rpartition(")")
+            name, _, fields = Path("/proc", process, "stat").read_text().partition("(")[2].rpartition(")")
             seconds[name] += sum(map(int, fields.split()[11:15])) / os.sysconf("SC_CLK_TCK")
     return seconds

@@ -287,6 +287,13 @@ def test_files_of_any_shape_are_passed_over(learn, text):
     assert how(suite) == ("torchrun", None, "test_a.py")
 
 
+@pytest.mark.parametrize(("package", "is_installed"), [("lib", True), ("mpi4py", False), ("src/mpi4py", False)])
+def test_a_package_that_is_the_project_itself_is_not_installed_over_it(learn, package, is_installed):
+    test = "from mpi4py import MPI\ndef test_a(): MPI.COMM_WORLD.barrier()"
+    (suite,) = learn({"tests/test_a.py": test, f"{package}/__init__.py": "", "setup.py": ""}).values()
+    assert ("mpi4py" in suite["defaults"]["setup"].splitlines()[-1].split()) == is_installed
+
+
 @pytest.mark.cluster
 def test_its_mpi_suite_runs_in_the_active_python_and_installs_only_elsewhere(repo):
     test = "from mpi4py import MPI\ndef test_a():\n    import helper\n    assert MPI.COMM_WORLD.allreduce(1) == 2"

@@ -106,7 +106,7 @@ class Installer:
         uses_mpi = choice.launcher == "mpi" or calls_mpirun or "mpi4py" in imports
         tools = tools | dict(_PLUGINS[each] for each in choice.options if each in _PLUGINS)
         tools |= {} if choice.scripts else {"pytest": "pytest"}
-        if uses_mpi and code.users_of("mpi4py") and not repository.has("src/mpi4py"):
+        if uses_mpi and code.users_of("mpi4py") and "mpi4py" not in needs.own_packages(repository):
             tools["mpi4py"] = "mpi4py"
         beside = [call for call in self._calls if choice.launch and call.is_beside(choice.launch.call)]
         install = needs.find_install(repository, beside, imports, sorted(tools.values()))

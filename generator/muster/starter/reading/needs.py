@@ -92,15 +92,18 @@ def pinned_version(repository: Repository, name: str) -> tuple[str, str] | None:
     return None
 
 
+def own_packages(repository: Repository) -> set[str]:
+    """Returns the top-level packages that installing the project gives."""
+    tops = (file for file in repository.python_files if re.fullmatch(r"(src/)?\w+/__init__.py", file))
+    return {file.split("/")[-2] for file in tops} - {"examples", "tools", "scripts", "benchmarks", "docs"}
+
+
 def imports_of(repository: Repository, code: Code, tests: Sequence[str], share: float) -> list[str]:
     """Returns the project's packages that these test files import, and the others that this share of them do."""
     counts = Counter(
         name for file in tests for name in set().union(*map(code.imports, [file, *code.conftests_of(file)]))
     )
-    packages = {
-        file.split("/")[-2] for file in repository.python_files if re.fullmatch(r"(src/)?\w+/__init__.py", file)
-    }
-    packages -= {"examples", "tools", "scripts", "benchmarks", "docs"}
+    packages = own_packages(repository)
     local = {part.removesuffix(".py") for file in repository.python_files for part in file.split("/")}
     # A folder of the project may share its name with a framework.
     left_out = (local - packages - {*FRAMEWORKS, "pytest", "numpy"}) | set(sys.stdlib_module_names)

@@ -286,3 +286,14 @@ def test_under_mpi_each_fork_joins_a_new_world(repo, mpi):
 
     assert [outcome for outcome, _ in outcomes(repo.result()).values()] == ["passed", "passed"]
     assert_nothing_left(repo)
+
+
+def test_a_fork_warns_of_nothing_that_muster_has_left_open(repo):
+    install(repo, heavy="")
+    repo.write({"test_a.py": "def test_a(): pass"})
+    env = {"PYTHONDEVMODE": "1", "TESTS_COLLECT_RARELY": ""}
+    write_job(repo, pytest="test_a.py", preload=["heavy"], coverage=False, env=env)
+
+    repo.muster("run")
+
+    assert "test_a PASSED" in log(repo, "rank-0") and "ResourceWarning" not in log(repo, "rank-0")

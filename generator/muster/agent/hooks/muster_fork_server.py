@@ -110,6 +110,7 @@ class ForkServer:
             os.set_inheritable(each, False)
         self._bear_mark(env.get("MUSTER_HOOK", ""))
         _send(line, pid=os.getpid())
+        atexit.register(line.detach)  # else Python warns of an unclosed socket in the rank's log
 
         def start_afresh() -> None:
             atexit._run_exitfuncs()

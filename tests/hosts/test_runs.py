@@ -183,3 +183,24 @@ def test_a_checkout_that_does_not_fit_is_said_at_once(site):
 
     assert site.repo.result()["message"] == "on n0, the checkout does not fit into /var/tmp: No space left on device"
     site.assert_nothing_left()
+
+
+def test_shards_with_preload_repeat_only_the_test_that_failed(site):
+    tests = """
+        import os, pytest
+        @pytest.mark.parametrize("name", ["flaky", "a", "b", "c"])
+        def test_it(name):
+            with open(f"/shared/{name}-{os.environ['RANK']}", "a") as runs:
+                runs.write("x")
+                assert (name, os.environ["RANK"], runs.tell()) != ("flaky", "1", 1)
+        """
+    keys = {"preload": ["decimal"], "retry": "failed-tests", "test_retries": 1}
+    site.with_python().repo.write({"test_a.py": tests})
+
+    done = site.write_job({"shards": 2}, pytest="test_a.py", **keys).muster("run")
+
+    runs = [(site.hosts.shared / f"{name}-1").read_text() for name in ("flaky", "a", "b", "c")]
+    assert runs == ["xx", "x", "x", "x"] and "2 cells: 1 flaky, 1 passed" in done.stdout
+    assert "test_it[flaky]" in done.output
+    site.hosts.run("n0", "rm /shared/*-[01]")
+    site.assert_nothing_left()

@@ -75,6 +75,8 @@ class ProviderInfo:
     may_create_cluster: Callable[[ClusterConfig], bool] = lambda cluster: False
     # (something shared, the state it must be in). Lanes that need one thing in different states run in turn.
     required_state: Callable[[ClusterConfig], tuple[str, str] | None] = lambda cluster: None
+    # How many nodes a node type has, where muster.yml shows that.
+    size_of: Callable[[NodeType], int | None] = lambda node_type: None
 
     def opens_registry(self, host: str) -> bool:
         return bool(self.registry_hosts and re.fullmatch(self.registry_hosts, host))

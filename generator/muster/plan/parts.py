@@ -10,6 +10,7 @@ from typing import Any
 
 from muster.core.errors import BadInput
 from muster.model.plan import Cell, Shard
+from muster.model.registry import known
 from muster.plan.entries import Entries
 
 _SHARD_SUFFIX = re.compile(r"_shard-\d+-of-\d+$")
@@ -33,6 +34,16 @@ def shards_of(cell: Cell, count: int) -> list[Shard]:
 def most_shards(cells: Iterable[Cell]) -> int:
     """Returns how many shards the most divided of these cells has, which is 1 if none is divided."""
     return max((cell.shard.count for cell in cells if cell.shard), default=1)
+
+
+def room_for_shards(cells: Sequence[Cell]) -> int | None:
+    """Returns how many of a suite's cells always fit on its nodes at once, if it has shards and that is known.
+
+    Any more would wait for the others, and could pass their `start-timeout`.
+    """
+    sizes = [known()[cell.cluster.provider].size_of(cell.node_type) for cell in cells]
+    fitting = [max(1, size // cell.job.nodes.max) for size, cell in zip(sizes, cells, strict=True) if size]
+    return min(fitting) if fitting and most_shards(cells) > 1 else None
 
 
 def why_whole(cell: Cell) -> str | None:

@@ -73,4 +73,5 @@ INFO = ProviderInfo(
     needs_image=False,
     validate=_validate,
     check_cell=_check_cell,
+    size_of=lambda node_type: len(hosts_of(node_type)),
 )

@@ -33,7 +33,7 @@ from muster.model.plan import Cell, Lane, Selection
 from muster.model.registry import known, must_take_turns
 from muster.model.result import exit_code, worst_exit_code
 from muster.plan.matrix import outlines_of
-from muster.plan.parts import most_shards
+from muster.plan.parts import most_shards, room_for_shards
 from muster.report.discovery import FoundResults
 from muster.report.folder import FolderIsBusy
 from muster.report.publishing import merge_into, publish, red_if_stopped, write_red
@@ -153,8 +153,8 @@ def _window(config: Config, lanes: list[Lane], asked: int | None) -> int:
         return min(asked or 1, len(lanes))
     # Shards are meant to run side by side, but not on the same GPUs.
     share_gpus = any(cell.gpus and not known()[cell.cluster.provider].remote for cell in cells)
-    configured = config.suites[lanes[0].suite].max_parallel or (1 if share_gpus else most_shards(cells))
-    return min(asked or configured, len(lanes))
+    usual = 1 if share_gpus else min(most_shards(cells), room_for_shards(cells) or len(lanes))
+    return min(asked or config.suites[lanes[0].suite].max_parallel or usual, len(lanes))
 
 
 def finish_lane(run: LaneRun) -> int:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import yaml
+
 from tests.clouds.lane import Lane
 from tests.hosts.sites import GATED, host_of, only
 from tests.support.waiting import wait_for
@@ -19,7 +21,7 @@ def test_a_run_waits_without_holding_a_host_while_another_user_has_some(site):
     host_of(first, 1)
     site.cluster["user"] = "other"
     second = start(site, "second", run="hostname")
-    second.wait_for_line(f"other runs have {site.hosts.address('n0')}, {site.hosts.address('n1')}$")
+    second.wait_for_line(f"other lanes have {site.hosts.address('n0')}, {site.hosts.address('n1')}$")
 
     site.cluster["user"] = "tester"
     assert "] n2" in start(site, "third", run="hostname", nodes=1).wait().stdout
@@ -86,5 +88,45 @@ def test_a_second_name_of_a_host_and_a_full_host_are_passed_over(site):
     said = site.write_job(run="hostname").muster("doctor", code=3).stdout
     site.repo.muster("run")
 
-    assert "is the same machine as n0" in said and "the `workdir` on n1 is full" in said
+    assert "is the same machine as n0" in said and "on n1, the `workdir` is full" in said
     assert [site.log(0), site.log(1)] == ["n0\n", "n2\n"]
+
+
+def test_a_host_whose_workdir_cannot_be_written_in_is_passed_over_and_not_waited_for(site):
+    site.cluster["workdir"] = "/var/tmp/ci"
+    site.hosts.run("n0", "mkdir -m 755 /var/tmp/ci", "root")
+
+    site.write_job(run="hostname").muster("run")
+    assert [site.log(0), site.log(1)] == ["n1\n", "n2\n"]
+
+    site.write_job(run="hostname", nodes=3).muster("run", code=3)
+    assert site.outcome() == ("infrastructure", "provider")
+    assert "/var/tmp/ci is no folder that this user can write in" in site.repo.result()["message"]
+
+
+def test_a_lease_is_found_and_deleted_after_the_workdir_has_changed(site):
+    site.cluster["workdir"], site.repo.env["MUSTER_RUN"] = "/var/tmp", "kept"
+    site.write_job(run="exit 1", keep="10m").muster("run", code=1)
+    del site.cluster["workdir"]
+
+    assert "kept" in site.write_job(run="true").muster("pool", "list").stdout
+    site.repo.muster("pool", "delete", "--force")
+
+    assert site.hosts.run("n0", "find /var/tmp -name 'muster-*'") == ""
+    site.assert_nothing_left()
+
+
+def test_no_more_shards_start_at_once_than_the_hosts_have_room_for(site):
+    def parallel_in_workflow(nodes, **suite):
+        site.write_job({"shards": 2, **suite}, pytest="test_a.py", nodes=nodes).muster("generate")
+        workflow = yaml.safe_load(next(site.repo.root.glob(".github/workflows/*-s.yml")).read_text())
+        return workflow["jobs"]["test"]["strategy"]["max-parallel"]
+
+    site.with_python().repo.write({"test_a.py": "def test_a(): pass\ndef test_b(): pass"})
+    assert [parallel_in_workflow(1), parallel_in_workflow(2, **{"max-parallel": 2})] == [3, 2]
+    assert parallel_in_workflow(2) == 1
+
+    done = site.repo.muster("run")
+
+    assert "2 cells passed" in done.stdout and "other lanes have" not in done.output
+    site.assert_nothing_left()

@@ -60,7 +60,7 @@ MISTAKES = {
         "no Python 3.9",
     ),
     "workdir": ({"workdir": "/usr/ci"}, "provider", "/usr/ci cannot be made"),
-    "variable": ({"workdir": "$SCRATCH/ci"}, "provider", "SCRATCH"),
+    "variable": ({"workdir": "$SCRATCH/ci"}, "provider", "`workdir` $SCRATCH/ci has a variable that is not set"),
 }
 
 

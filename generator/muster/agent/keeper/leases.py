@@ -8,6 +8,7 @@ import shutil
 import socket
 import sys
 import time
+from pathlib import Path
 
 from ..threads import wait_until
 from .exit_codes import RELEASED
@@ -26,16 +27,37 @@ def survey(machine: Machine) -> Record:
         busy = b" @%s\n" % _LOCK[1:].encode() in sockets.read()
         pools = {
             pool.name: {
-                **pool.record(),
+                **record,
                 "alive": pool.ring(),
                 "jobs": {job.name: job.record().get("tags", {}) for job in pool.jobs()},
             }
-            for pool in machine.pools()
+            for pool in machine.pools() + (_held_elsewhere(machine) if busy else [])
+            if (record := pool.record())  # it may have ended since it was listed
         }
         with open("/proc/sys/kernel/random/boot_id") as boot:
             identity = f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
-        return {"busy": busy, "pools": pools, "identity": identity, "is_full": _is_full(machine)}
+        return {"busy": busy, "pools": pools, "identity": identity, "flaw": _flaw_of(machine.workdir)}
     raise Trouble(f"muster needs Linux on a host, and this is {sys.platform}")
+
+
+def _held_elsewhere(machine: Machine) -> list[PoolFolder]:
+    """Returns this user's lease if it was taken with another `workdir`, which its keeper's arguments end with."""
+    if any(pool.ring() for pool in machine.pools()):
+        return []
+    found: dict[str, PoolFolder] = {}
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{process}/cmdline", "rb") as file:
+            arguments = os.fsdecode(file.read()).split("\0")
+            if "muster_agent.keeper" in "".join(arguments) and arguments[-3:-2] == [machine.name]:
+                pools = Machine(machine.name, Path(arguments[-2]).resolve()).pools()
+                found |= {pool.name: pool for pool in pools if pool.ring()}
+    return list(found.values())
+
+
+def pool_named(machine: Machine, name: str) -> PoolFolder:
+    """Returns the pool's folder, even if the `workdir` has been changed since that was made."""
+    pool = machine.pool(name)
+    return pool if pool.record() else next((each for each in _held_elsewhere(machine) if each.name == name), pool)
 
 
 def take(machine: Machine, name: str, record: Record, seconds: float) -> Record:
@@ -50,9 +72,10 @@ def take(machine: Machine, name: str, record: Record, seconds: float) -> Record:
     with socket.socket(socket.AF_UNIX) as lock:
         if _binds(lock):
             machine.check_workdir()
+            repository = record["tags"]["muster-repo"]
             for earlier in machine.pools():
                 # Its keeper is dead, but a job of it could still be on the GPUs.
-                if earlier.name == name or earlier.record()["tags"].get("muster-repo") == record["tags"]["muster-repo"]:
+                if earlier.name == name or earlier.record().get("tags", {}).get("muster-repo") == repository:
                     earlier.remove()
             # By this machine's clock, which may differ from the runner's.
             bell = pool.make({**record, "expires": time.time() + seconds})
@@ -89,7 +112,7 @@ def _start_keeper(machine: Machine, pool: PoolFolder, bell: int, lock: socket.so
 
 def release(machine: Machine, name: str) -> Record:
     """Ends a pool, and returns the survey once nothing is left of it."""
-    pool = machine.pool(name)
+    pool = pool_named(machine, name)
     if pool.ring():
         with contextlib.suppress(OSError), open(os.open(pool.bell, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as bell:
             pool.end(RELEASED)
@@ -100,8 +123,13 @@ def release(machine: Machine, name: str) -> Record:
     return survey(machine)
 
 
-def _is_full(machine: Machine) -> bool:
-    return machine.workdir.is_dir() and shutil.disk_usage(machine.workdir).free < _LEAST_FREE_BYTES
+def _flaw_of(workdir: Path) -> str:
+    """Says why no job's files could go there, or returns nothing. It makes no folder."""
+    nearest = next(each for each in (workdir, *workdir.parents) if os.path.exists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        why = "is no folder that this user can write in" if nearest == workdir else f"cannot be made in {nearest}"
+        return f"{workdir} {why}. Choose another `workdir`"
+    return "the `workdir` is full" if shutil.disk_usage(nearest).free < _LEAST_FREE_BYTES else ""
 
 
 def _is_loopback(address: str) -> bool:

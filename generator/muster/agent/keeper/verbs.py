@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from .exit_codes import FAILED, UNFIT
 from .folders import Machine, Record, Trouble
-from .leases import survey
+from .leases import pool_named, survey
 
 # {verb: its module}. Each command imports only what it needs, since a node may have to compile it.
 _ELSEWHERE = {"take": ".leases", "release": ".leases", "attach": ".attaching"}
@@ -86,7 +86,7 @@ def hold(machine: Machine, name: str, job_name: str, tags: Record, seconds: floa
 
 
 def remove_job(machine: Machine, name: str, job_name: str) -> Record:
-    pool = machine.pool(name)
+    pool = pool_named(machine, name)
     if pool.record():
         pool.job(job_name).remove()
     return survey(machine)

@@ -75,7 +75,8 @@ def order(verb: str, **arguments: object) -> bytes:
 
 def _whereabouts(workdir: str) -> str:
     """Returns lines for sh that set $machine and $workdir. The key's pattern admits nothing but variables to expand."""
-    is_set = f"(set -u; : {workdir}) || exit {exit_codes.UNFIT}"
+    unset = shlex.quote(f"the `workdir` {workdir} has a variable that is not set. Set it in the cluster's `init`")
+    is_set = f"(set -u; : {workdir}) 2>/dev/null || {{ echo {unset} >&2; exit {exit_codes.UNFIT}; }}"
     return f"machine=${{SLURMD_NODENAME:-`uname -n`}}\n{is_set}\nworkdir={workdir}\n"
 
 

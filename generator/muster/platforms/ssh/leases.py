@@ -42,7 +42,7 @@ class Leases:
         name, hosts = owner.name("lease", generation, hint=owner.lane, limit=40), list(hosts_of(shape.node_type))
         self._candidates[name] = hosts
         body = {"kind": "Lease", "name": name, "hosts": hosts, "nodes": shape.nodes.max, "tags": owner.tags(now)}
-        description = f"{shape.nodes.min} of the hosts of {shape.node_type.name}"
+        description = f"a lease on {shape.nodes.min} of the hosts of {shape.node_type.name}"
         return [Request(name, description, shape, InPool(name), owner.tags(now), body)]
 
     def begin(self, request: Request) -> None:
@@ -168,4 +168,4 @@ def why_not_yet(pool: str, states: Mapping[str, HostState], least: int) -> Pendi
     if len(states) - len(lasting) < least:
         return Refused(lasting[0].reason, "\n".join(map(str, lasting)))
     leased = [host for host, state in states.items() if state.busy and not state.has(pool)]
-    return Pending("; ".join([*([f"other runs have {', '.join(leased)}"] if leased else []), *map(str, errors)]))
+    return Pending("; ".join([*([f"other lanes have {', '.join(leased)}"] if leased else []), *map(str, errors)]))

@@ -33,7 +33,8 @@ class HostState:
     pools: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The same for all names of one machine.
     identity: str = ""
-    is_full: bool = False
+    # What is wrong with its `workdir`, if anything is.
+    flaw: str = ""
     error: InfrastructureError | None = None
     # By time.monotonic(): when it was asked, and until when it is not worth asking again.
     asked: float = -float("inf")
@@ -139,8 +140,8 @@ def as_candidates(states: dict[str, HostState]) -> dict[str, HostState]:
     for name, state in states.items():
         if state.identity and (first := first_names.setdefault(state.identity, name)) != name:
             why = f"{name} is the same machine as {first}; list it once"
-        elif state.is_full and not state.busy:
-            why = f"the `workdir` on {name} is full"
+        elif state.flaw and not state.busy:
+            why = f"on {name}, {state.flaw}"
         else:
             continue
         judged[name] = HostState(error=InfrastructureError(Reason.PROVIDER, why))

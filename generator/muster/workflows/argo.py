@@ -12,14 +12,12 @@ from typing import Any
 from muster.config.schema import ARGO, DEFAULT_SECRET, DEFAULT_SIZE
 from muster.config.validation import conform
 from muster.core.errors import BadInput, Place, Problem
-from muster.model import registry
 from muster.model.config import Config, Suite
 from muster.model.images import GITHUB_TOKEN
 from muster.model.plan import Lane
 from muster.model.registry import Login
 from muster.model.source import locate
 from muster.plan import needs
-from muster.plan.parts import room_for_shards
 from muster.plan.worst_case import lane_seconds
 from muster.platforms.kubernetes.pods.templates import add_mounts
 from muster.workflows import steps, tree
@@ -174,10 +172,8 @@ class _ArgoWorkflow:
 
     def _all_lanes(self, template: Template) -> Template:
         """Returns the template that runs `template` for each lane. Argo starts the next as soon as any one ends."""
-        one_at_a_time = registry.must_take_turns(lane.cluster for lane in self._lanes)
         task = _call(template, [lane.id for lane in self._lanes])
-        at_once = self._suite.max_parallel or room_for_shards(self._cells)
-        head = {"name": "lanes", "parallelism": 1 if one_at_a_time else at_once}
+        head = {"name": "lanes", "parallelism": steps.lanes_at_once(self._suite, self._cells)}
         return without_empty(head | {"dag": {"failFast": False, "tasks": [task]}})
 
     def _lane(self) -> Template:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from muster.model import registry
-from muster.model.config import ClusterConfig, is_per_run
+from muster.model.config import ClusterConfig, Suite, is_per_run
 from muster.model.plan import Cell
 from muster.model.registry import Login
 from muster.plan import needs
+from muster.plan.parts import room_for_shards
 from muster.workflows import pins
 from muster.workflows.document import Commented, expression, without_empty
 
@@ -50,6 +51,11 @@ class Permissions:
 
     def env(self) -> dict[str, str]:
         return {variable: expression(f"secrets.{name}") for variable, name in self.secrets.items()}
+
+
+def lanes_at_once(suite: Suite, cells: Sequence[Cell]) -> int | None:
+    """Returns how many of a suite's lanes a workflow may run side by side, or None for all."""
+    return 1 if registry.must_take_turns(clusters_of(cells)) else suite.max_parallel or room_for_shards(cells)
 
 
 def clusters_of(cells: Iterable[Cell]) -> list[ClusterConfig]:

@@ -12,11 +12,9 @@ from typing import Any
 
 from muster.core.errors import BadInput, Problem
 from muster.core.paths import DEFAULT_RESULTS
-from muster.model import registry
 from muster.model.config import LOCAL_CLUSTER, Config, Suite
 from muster.model.plan import Cell, Lane
 from muster.plan import needs as plan_needs
-from muster.plan.parts import room_for_shards
 from muster.workflows import forks, pins, triggers
 from muster.workflows.document import (
     Commented,
@@ -39,6 +37,7 @@ from muster.workflows.steps import (
     delete_minutes,
     earlier_jobs,
     inventory,
+    lanes_at_once,
     permissions,
     remote_clusters,
     step,
@@ -253,10 +252,9 @@ class SuiteWorkflow:
         return [step("Download the images' digests", pins.DOWNLOAD, inputs)] if self.image_folder else []
 
     def _test(self, needs: Sequence[str]) -> dict[str, Any]:
-        at_once = self.suite.max_parallel or room_for_shards(self.cells)
         strategy = {
             "fail-fast": False,
-            "max-parallel": 1 if registry.must_take_turns(clusters_of(self.cells)) else at_once,
+            "max-parallel": lanes_at_once(self.suite, self.cells),
             "matrix": expression("fromJSON(needs.plan.outputs.matrix)"),
         }
         granted = permissions(self.to_run)
